@@ -1,0 +1,1 @@
+"""Axes, argument checks, derivative rules and the threshold solver."""

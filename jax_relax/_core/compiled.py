@@ -1,0 +1,52 @@
+"""Runs the body of a public function as one compiled call, on any mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def spec_of(x: Array) -> tuple[Any, ...]:
+    """For each axis of `x`, the Explicit mesh axes that it is sharded over, or None."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def join_specs(leading: tuple[Any, ...], trailing: tuple[Any, ...]) -> PartitionSpec:
+    """Concatenates two specs. A mesh axis can serve only once, and `leading` keeps it."""
+    used = set(jax.tree.leaves(leading))
+    return PartitionSpec(
+        *leading, *(None if used & set(jax.tree.leaves(axes)) else axes for axes in trailing)
+    )
+
+
+def compiled(
+    out_spec: Callable[..., Any], *, static: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates a function of positional pytrees and `static` keywords.
+
+    On an Explicit mesh, indexing and contractions over a sharded axis each demand an output
+    sharding. The body is left to the compiler there, and `out_spec`, called with the body's own
+    arguments, gives the `PartitionSpec`s of the result.
+    """
+
+    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(body)
+        def on_mesh(*args: Any, **options: Any) -> Any:
+            meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+            mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+            if mesh is None:
+                return body(*args, **options)
+            shardings = jax.tree.map(
+                lambda spec: NamedSharding(mesh, spec), out_spec(*args, **options)
+            )
+            return jax.sharding.auto_axes(
+                functools.partial(body, **options), axes=mesh.explicit_axes, out_sharding=shardings
+            )(*args)
+
+        return jax.jit(on_mesh, static_argnames=static)
+
+    return decorate
