@@ -1,0 +1,1 @@
+"""The `Method` protocol, and one file per method."""

@@ -1,0 +1,43 @@
+"""Turns a `method` argument into a method object."""
+
+import jax
+
+from jax_relax._methods.categorical import Categorical
+from jax_relax._methods.entmax import Entmax
+from jax_relax._methods.gumbel import Gumbel
+from jax_relax._methods.gumbel_rao import GumbelRao
+from jax_relax._methods.perturbed import Perturbed
+from jax_relax._methods.protocol import Method
+from jax_relax._methods.reinmax import ReinMax
+from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.sparsemax import Sparsemax
+
+METHODS: dict[str, Method] = {
+    "softmax": Softmax(),
+    "sparsemax": Sparsemax(),
+    "entmax15": Entmax(),
+    "gumbel_softmax": Gumbel(),
+    "categorical": Categorical(),
+    "reinmax": ReinMax(),
+    "gumbel_rao": GumbelRao(),
+    "perturbed": Perturbed(),
+}
+
+
+def as_method(method: str | Method) -> Method:
+    """The object that a name stands for, or the given object if it is a usable method."""
+    names = ", ".join(map(repr, METHODS))
+    if isinstance(method, str):
+        if method not in METHODS:
+            raise ValueError(f"Unknown method {method!r}. Pass a Method or one of: {names}.")
+        return METHODS[method]
+    if isinstance(method, type) and issubclass(method, Method):
+        raise TypeError(f"method must be an instance, got the class. Write {method.__name__}().")
+    if not isinstance(method, Method):
+        raise TypeError(f"method must be a Method or one of {names}; got {method!r}.")
+    if any(isinstance(leaf, Method) for leaf in jax.tree.leaves(method)):
+        raise TypeError(
+            f"method {method!r} is not a pytree. Decorate its class with "
+            "@jax.tree_util.register_dataclass above @dataclasses.dataclass(frozen=True)."
+        )
+    return method
