@@ -1,0 +1,105 @@
+"""The checked arguments of one call."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jax_relax._core import checks
+from jax_relax._core.axes import Axis, ClassAxes
+from jax_relax._core.compiled import spec_of
+from jax_relax._core.rules import select
+from jax_relax._methods.names import as_method
+from jax_relax._methods.protocol import Method
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Everything that shapes a choice except the logits, still in the caller's layout."""
+
+    method: Method
+    temperature: Array
+    where: Array | None
+    key: Array | None
+    axes: ClassAxes = dataclasses.field(metadata={"static": True})
+    hard: bool = dataclasses.field(metadata={"static": True})
+    forward_mode: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def check(
+        cls,
+        shape: tuple[int, ...],
+        axis: Axis,
+        method: str | Method,
+        temperature: ArrayLike,
+        where: ArrayLike | None,
+        hard: bool,
+        key: Array | None,
+        forward_mode: bool,
+    ) -> Self:
+        """Checks the options against logits of this shape."""
+        axes = ClassAxes.of(shape, axis)
+        method = as_method(method)
+        name = type(method).__name__
+        method = jax.tree.map_with_path(
+            lambda path, field: checks.check_per_row(
+                jax.tree_util.keystr(path[-1:], simple=True), field, axes
+            ),
+            method.checked(),
+        )
+        hard = checks.check_flag("hard", hard)
+        if not hard and not method.has_soft_value:
+            raise ValueError(
+                f"{name} has no soft value, so hard=False has no meaning for it. "
+                "Pass hard=True, or method='gumbel_softmax' for a soft sample."
+            )
+        return cls(
+            method,
+            checks.check_temperature(temperature, axes),
+            checks.check_mask(where, shape),
+            checks.check_key(key, name) if method.needs_key else None,
+            axes,
+            hard,
+            checks.check_flag("forward_mode", forward_mode),
+        )
+
+    def per_row(self, tree: Any, dtype: Any) -> Any:
+        """A temperature, or a method's fields, laid out to broadcast against `[..., 1]`."""
+        return jax.tree.map(lambda x: self.axes.to_rows(jnp.asarray(x).astype(dtype)), tree)
+
+    def masked_rows(self, logits: Array) -> Array:
+        """The logits as `[..., N]` in the working dtype, with `-inf` where masked."""
+        logits = self.axes.to_rows(logits)
+        keep = None if self.where is None else self.axes.to_rows(self.where.astype(bool))
+        if checks.is_float(logits):
+            logits = logits.astype(checks.working_dtype(logits.dtype))
+        else:
+            logits = _gaps_to_largest(logits, keep)
+        return logits if keep is None else select(keep, logits, -jnp.inf)
+
+    def row_spec(self, logits: Array, *, keepdims: bool = False) -> PartitionSpec:
+        """The sharding of a result with one value per row."""
+        spec = enumerate(spec_of(logits))
+        if keepdims:
+            return PartitionSpec(*(None if a in self.axes.axes else s for a, s in spec))
+        return PartitionSpec(*(s for a, s in spec if a not in self.axes.axes))
+
+
+def logits_spec(logits: Array, *args: Any, **options: Any) -> PartitionSpec:
+    """The sharding of a result that has the shape of the logits."""
+    return PartitionSpec(*spec_of(logits))
+
+
+def _gaps_to_largest(logits: Array, keep: Array | None) -> Array:
+    """Integer logits less their maximum, as float32. A plain cast would merge large neighbours."""
+    if logits.dtype == bool:
+        return logits.astype(jnp.float32)
+    limits = jnp.iinfo(logits.dtype)
+    lowest = jnp.asarray(limits.min, logits.dtype)
+    largest = jnp.max(logits, axis=-1, keepdims=True, where=keep, initial=lowest)
+    return -lax.bitcast_convert_type(largest - logits, f"uint{limits.bits}").astype(jnp.float32)
