@@ -1,0 +1,54 @@
+"""Differentiable argmax, one-hot, top-k and gather for JAX."""
+
+from jax_relax._core.rows import Rows
+from jax_relax._methods.categorical import Categorical
+from jax_relax._methods.entmax import Entmax
+from jax_relax._methods.gumbel import Gumbel
+from jax_relax._methods.gumbel_rao import GumbelRao
+from jax_relax._methods.perturbed import Perturbed
+from jax_relax._methods.protocol import Method
+from jax_relax._methods.reinmax import ReinMax
+from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.sparsemax import Sparsemax
+from jax_relax._selection.argmax import argmax, argmin
+from jax_relax._selection.concrete import gumbel_softmax_log_prob, log_gumbel_softmax
+from jax_relax._selection.gather import gather
+from jax_relax._selection.lookup import lookup
+from jax_relax._selection.losses import entmax_loss, sparsemax_loss
+from jax_relax._selection.one_hot import one_hot
+from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparsemax
+from jax_relax._selection.take import take
+from jax_relax._selection.top_k import gather_top_k, k_hot
+from jax_relax._transforms.custom_gradient import custom_gradient
+from jax_relax._transforms.straight_through import straight_through
+
+__all__ = [
+    "Categorical",
+    "Entmax",
+    "Gumbel",
+    "GumbelRao",
+    "Method",
+    "Perturbed",
+    "ReinMax",
+    "Rows",
+    "Softmax",
+    "Sparsemax",
+    "argmax",
+    "argmin",
+    "custom_gradient",
+    "entmax",
+    "entmax_loss",
+    "gather",
+    "gather_top_k",
+    "gumbel_softmax",
+    "gumbel_softmax_log_prob",
+    "k_hot",
+    "log_gumbel_softmax",
+    "lookup",
+    "one_hot",
+    "softmax",
+    "sparsemax",
+    "sparsemax_loss",
+    "straight_through",
+    "take",
+]
