@@ -1,0 +1,127 @@
+"""The constructor arguments of every module, and the function options that they resolve to."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_relax._core.checks import check_flag
+from jax_relax._layers import learned
+from jax_relax._methods.names import as_method
+from jax_relax._methods.protocol import Method
+
+Schedule = Callable[[Any], Any]
+
+
+class CallOptions(TypedDict):
+    """The keywords that one call of a module passes to a selection function."""
+
+    method: Method
+    temperature: ArrayLike
+    hard: bool
+    key: Array | None
+    forward_mode: bool
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Relaxed:
+    """A base for the modules of both APIs, which add storage and a source of keys."""
+
+    method: str | Method = "softmax"
+    temperature: ArrayLike | Schedule = 1.0
+    hard: bool = True
+    learn_temperature: bool = False
+    min_temperature: float = 0.01
+    learn_alpha: bool = False
+    forward_mode: bool = False
+    deterministic: bool | None = None
+    rng_collection: str = "sample"
+
+    def current_temperature(self, step: ArrayLike | None = None) -> ArrayLike:
+        """The temperature in force: the constant, the learned value, or the schedule at `step`."""
+        if self.learn_temperature:
+            return learned.from_raw_temperature(self._raw("temperature"), self.min_temperature)
+        return _at_step(self.temperature, step)
+
+    def current_method(self) -> Method:
+        """The method in force while training, as an object that holds any learned alpha."""
+        method = as_method(self.method)
+        if self.learn_alpha:
+            return learned.with_alpha(method, learned.from_raw_alpha(self._raw("alpha")))
+        return method
+
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
+        """The mode, given the call's argument. Asked only of a method that draws noise."""
+        raise NotImplementedError
+
+    def _draw_key(self, source: Any) -> Array:
+        """A key from the call's `source`, or else from the module's stream."""
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        """Raises for the constructor arguments that are wrong whatever the input."""
+        method = as_method(self.method)
+        method.checked()
+        if check_flag("learn_temperature", self.learn_temperature):
+            learned.check_initial_temperature(self.temperature, self.min_temperature)
+        if check_flag("learn_alpha", self.learn_alpha):
+            learned.check_initial_alpha(method)
+
+    def _initial_parameters(self) -> dict[str, Array]:
+        """The learned options, under the names that checkpoints store."""
+        initial = {}
+        if self.learn_temperature:
+            raw = learned.to_raw_temperature(self.temperature, self.min_temperature)
+            initial["raw_temperature"] = raw
+        if self.learn_alpha:
+            initial["raw_alpha"] = learned.to_raw_alpha(as_method(self.method))
+        return initial
+
+    def _raw(self, option: str) -> Array:
+        # Indexing unwraps an NNX variable, and leaves Linen's array as it is.
+        return getattr(self, f"raw_{option}")[...]
+
+    def _options(
+        self,
+        temperature: ArrayLike | Schedule | None,
+        step: ArrayLike | None,
+        deterministic: bool | None,
+        key_source: Any,
+    ) -> CallOptions:
+        """Merges the arguments of a call with those of the constructor."""
+        if temperature is None:
+            temperature = self.current_temperature(step)
+        method = self.current_method()
+        if method.needs_key and check_flag("deterministic", self._is_deterministic(deterministic)):
+            method = noise_free(method)
+        return CallOptions(
+            method=method,
+            temperature=_at_step(temperature, step),
+            hard=self.hard,
+            key=self._draw_key(key_source) if method.needs_key else None,
+            forward_mode=self.forward_mode,
+        )
+
+
+def noise_free(method: Method) -> Method:
+    """`method.without_noise()`, refusing a method of the user's that has not defined it."""
+    quiet = method.without_noise()
+    if quiet.needs_key:
+        raise ValueError(
+            f"{type(method).__name__} has no noise-free form. Give it a without_noise method that "
+            "returns one, such as Softmax()."
+        )
+    return quiet
+
+
+def _at_step(temperature: ArrayLike | Schedule, step: ArrayLike | None) -> ArrayLike:
+    if not callable(temperature):
+        return temperature
+    if step is None:
+        raise ValueError(
+            "temperature is a schedule, but the call has no step. Pass step=, or a number as "
+            "temperature=."
+        )
+    return temperature(step)

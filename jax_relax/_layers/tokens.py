@@ -1,0 +1,58 @@
+"""A padded batch of vectors, as the quantiser and the router take it."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_relax._core.checks import broadcasts_to, check_real, is_float, result_dtype, working_dtype
+
+
+class Tokens(NamedTuple):
+    """Vectors `[*tokens, D]` with zeros for padding, and the mask `[*tokens, 1]` that marks it."""
+
+    vectors: Array
+    keep: Array
+
+    @classmethod
+    def check(cls, inputs: ArrayLike, mask: ArrayLike | None, features: int) -> Self:
+        """Checks a module's `inputs` and `mask` against the width of its parameters."""
+        inputs = check_real("inputs", inputs)
+        if inputs.shape[-1:] != (features,):
+            raise ValueError(
+                f"inputs must have {features} features on the last axis, got shape {inputs.shape}. "
+                "Reshape or project them, or build the module for their width."
+            )
+        keep = jnp.ones((*inputs.shape[:-1], 1), bool)
+        if mask is not None:
+            keep &= _check_mask(mask, inputs.shape)[..., None]
+        # Padding may hold NaN, which a zero weight or cotangent would not silence.
+        return cls(jnp.where(keep, inputs.astype(result_dtype(inputs)), 0), keep)
+
+    def mean(self, x: Array) -> Array:
+        """The mean of `[*tokens, C]` over the unmasked tokens, or zeros if there are none."""
+        dtype = working_dtype(x.dtype)
+        total = jnp.sum(x, axis=range(x.ndim - 1), dtype=dtype, where=self.keep)
+        return total / jnp.maximum(jnp.sum(self.keep, dtype=dtype), 1)
+
+
+def serial_numbers(count: int) -> Array:
+    """1 to `count`. Selection gives 0 where it has no answer, so one less is an index or -1."""
+    return jnp.arange(1, count + 1, dtype=jnp.int32)
+
+
+def _check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> Array:
+    mask = check_real("mask", mask)
+    if is_float(mask):
+        raise TypeError(
+            f"mask must be boolean or 0/1 integers, got dtype {mask.dtype}. If nonzero keeps, "
+            "pass mask=(mask != 0)."
+        )
+    # A shorter mask could mean the batch or the sequence, and both would fit when they are equal.
+    if mask.ndim not in (0, len(shape) - 1) or not broadcasts_to(mask.shape, shape[:-1]):
+        raise ValueError(
+            f"mask of shape {mask.shape} does not fit inputs of shape {shape}. Pass one flag per "
+            f"vector, in shape {shape[:-1]}; axes of size 1 broadcast, as in mask[:, None]."
+        )
+    return lax.broadcast_to_rank(mask.astype(bool), len(shape) - 1)

@@ -1,0 +1,19 @@
+"""Flax NNX modules over the functions of `jax_relax`."""
+
+from jax_relax._layers.quantizer import QuantizerOutput
+from jax_relax._layers.router import RouterOutput
+from jax_relax.nnx._attention import attention_fn
+from jax_relax.nnx._quantizer import VectorQuantizer
+from jax_relax.nnx._router import TopKRouter
+from jax_relax.nnx._selection import Argmax, Gather, OneHot
+
+__all__ = [
+    "Argmax",
+    "Gather",
+    "OneHot",
+    "QuantizerOutput",
+    "RouterOutput",
+    "TopKRouter",
+    "VectorQuantizer",
+    "attention_fn",
+]

@@ -1,0 +1,87 @@
+"""Sparse and hard attention for `nnx.MultiHeadAttention`."""
+
+import dataclasses
+
+from flax import nnx
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_relax._layers.attention import Attention, Dropout
+from jax_relax.nnx._module import RelaxedModule
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class attention_fn(Attention, RelaxedModule):
+    """An `attention_fn` for `nnx.MultiHeadAttention`, with a method in place of softmax.
+
+    It computes `one_hot(query @ key.T / sqrt(D) + bias, ...) @ value` for each head. It is a
+    module, so that it can learn a temperature or an alpha, of shape `[heads, 1, 1]` for one per
+    head, and follow `train` and `eval`. If it neither learns nor draws noise, it has no state.
+
+    Correia, Niculae and Martins (2019),
+    [Adaptively Sparse Transformers](https://arxiv.org/abs/1909.00015).
+
+    It takes the arguments of `OneHot` except `axis`, with these differences:
+
+    Args:
+        hard: False by default, so that the default is Flax's own attention. If True, each query
+            reads a single value.
+        temperature: Not a schedule, since Flax passes no step.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_relax.nnx import attention_fn
+        >>> sparse = attention_fn(method="entmax15")
+        >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=sparse, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.ones((4, 5, 8)), decode=False).shape)
+        (4, 5, 8)
+    """
+
+    def __call__(
+        self,
+        query: ArrayLike,
+        key: ArrayLike,
+        value: ArrayLike,
+        bias: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        *,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: lax.PrecisionLike = None,
+        module: nnx.Module | None = None,
+        is_causal: bool = False,
+        input_positions: ArrayLike | None = None,
+    ) -> Array:
+        """Attends, with the arguments of `nnx.dot_product_attention`.
+
+        Args:
+            query: `[*batch, Q, heads, D]`.
+            key: `[*batch, K, kv_heads, D]`, where `kv_heads` divides `heads`.
+            value: `[*batch, K, kv_heads, Dv]`.
+            bias: Added to the scores `[*batch, heads, Q, K]`, to which it broadcasts.
+            mask: Of any real dtype, and broadcasts likewise; nonzero keeps. Masked keys and values
+                may hold NaN, and a query that sees no key gives zeros.
+            broadcast_dropout: Drop the same weights in every batch entry and head.
+            dropout_rng: The key for dropout. The method's noise has its own stream.
+            dropout_rate: The probability of dropping a weight.
+            deterministic: Turns dropout off and, if `dropout_rate` is positive, the noise too.
+            dtype: Of the operands and the result. Scores and weights are float32 at least.
+            precision: Of the two matrix products.
+            module: Sows the weights, before dropout, as its `attention_weights`.
+            is_causal: Also mask the keys that come after the query.
+            input_positions: Has no effect, as this attention encodes no positions.
+
+        Returns:
+            `[*batch, Q, heads, Dv]`.
+        """
+        dropout = Dropout(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
+        result, weights = self._attend(
+            (query, key, value), bias, mask, dropout, dtype, precision, is_causal=is_causal
+        )
+        if module is not None:
+            module.sow(nnx.Intermediate, "attention_weights", weights)
+        return result

@@ -1,0 +1,83 @@
+"""The router for mixtures of experts as an NNX module."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_relax._core.checks import check_count
+from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.router import Router, RouterOutput, default_kernel_init
+from jax_relax.nnx._module import KeySource, RelaxedModule, params_key
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _InFeatures:
+    """A base of its own puts this argument first, where `nnx.Linear` has it."""
+
+    in_features: int
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class TopKRouter(Router, RelaxedModule, _InFeatures):
+    """Sends each token to `k` experts, by the logits `inputs @ kernel`.
+
+    The load-balancing loss is `num_experts * sum(f * p)`, where `f` is each expert's share of the
+    assignments and `p` its mean of `softmax(logits)`, both over the unmasked tokens. A method that
+    draws samples picks the experts without replacement.
+
+    Shazeer et al. (2017), [Outrageously Large Neural Networks](https://arxiv.org/abs/1701.06538);
+    Fedus, Zoph and Shazeer (2021), [Switch Transformers](https://arxiv.org/abs/2101.03961).
+
+    It takes the arguments of `OneHot` except `axis`, and:
+
+    Args:
+        in_features: The width of a token.
+        num_experts: How many experts there are.
+        k: How many of them each token goes to.
+        gate: `"top_k"` applies the method's noise-free map to the chosen logits alone, so the
+            gates sum to 1. At `k=1` that is the constant 1, and it is given the gradient of
+            `one_hot`. `"k_hot"` is `k_hot(logits, k, ...)`: when hard, every gate is 1.
+        kernel_init: The initialiser of the parameter `kernel`, `[in_features, num_experts]`.
+        param_dtype: The dtype of `kernel`. The logits are float32 at least.
+        rngs: Initialises the kernel, and supplies the stream for any noise.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_relax.nnx import TopKRouter
+        >>> router = TopKRouter(in_features=3, num_experts=3, k=2, rngs=nnx.Rngs(0))
+        >>> router.kernel[...] = jnp.eye(3)
+        >>> output = router(jnp.array([1.0, 0.0, 1.0]))
+        >>> print(output.indices, output.gates)
+        [0 2] [0.5 0.5]
+    """
+
+    kernel_init: dataclasses.InitVar[nnx.Initializer] = default_kernel_init
+    param_dtype: DTypeLike = jnp.float32
+    rngs: nnx.Rngs = dataclasses.field()  # Required here, unlike in the base.
+
+    def __post_init__(self, kernel_init: nnx.Initializer) -> None:
+        key = params_key(self.rngs)
+        super().__post_init__()
+        shape = (check_count("in_features", self.in_features), self.num_experts)
+        self.kernel = nnx.Param(kernel_init(key, shape, self.param_dtype))
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        temperature: ArrayLike | Schedule | None = None,
+        step: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: KeySource | None = None,
+    ) -> RouterOutput:
+        """Routes `inputs` `[*tokens, in_features]`.
+
+        `mask` `[*tokens]` is False for padding, which may hold NaN, goes to no expert and does not
+        count in the loss. Other keywords as in `OneHot`.
+        """
+        options = self._options(temperature, step, deterministic, rngs)
+        return self._route(inputs, mask, self.kernel[...], options)
