@@ -20,6 +20,8 @@ from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparse
 from jax_relax._selection.take import take
 from jax_relax._selection.top_k import gather_top_k, k_hot
 from jax_relax._transforms.custom_gradient import custom_gradient
+from jax_relax._transforms.diagnose import diagnose
+from jax_relax._transforms.relax import relax
 from jax_relax._transforms.straight_through import straight_through
 
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "argmax",
     "argmin",
     "custom_gradient",
+    "diagnose",
     "entmax",
     "entmax_loss",
     "gather",
@@ -46,6 +49,7 @@ __all__ = [
     "log_gumbel_softmax",
     "lookup",
     "one_hot",
+    "relax",
     "softmax",
     "sparsemax",
     "sparsemax_loss",

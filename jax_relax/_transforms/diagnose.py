@@ -1,0 +1,144 @@
+"""Finds the inputs that can receive no gradient, and the line that blocks each."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_relax._transforms.diagnosis.blockers import Blocker, Kind
+from jax_relax._transforms.diagnosis.flow import Flow, propagate, union
+from jax_relax._transforms.diagnosis.report import Report
+from jax_relax._transforms.program.arguments import Leaf
+from jax_relax._transforms.program.graph import Value
+from jax_relax._transforms.program.tracing import check_function, trace, values_in
+
+
+def diagnose(
+    fn: Callable[..., Any], /, *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any
+) -> Report:
+    """Reports which inputs of `fn` can receive no gradient, where it dies, and how to mend it.
+
+    `fn` is traced and never run, so the report holds for any values of these shapes. It knows
+    argmax and argmin, top-k and sort indices, sampling, comparisons, rounding, casts to integer
+    and `stop_gradient`, inside any of JAX's control flow and transformations.
+
+    Args:
+        fn: Any function that `jax.jit` could trace. If it returns `(loss, aux)` with a scalar
+            loss, an input that influences the loss is judged by the loss alone.
+        *args: Its arguments: pytrees, NNX models or any other objects. A `jax.ShapeDtypeStruct`
+            may stand for an array. Nothing is changed.
+        argnums: The position of the argument to examine, or several, as in `jax.grad`.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A report to print. Its lists `cut_off`, `partly_blocked`, `unused` and `live` divide the
+        float inputs among them, as paths in the form of `jax.tree_util.keystr`. For a bare array,
+        or when `argnums` is a sequence, a path starts with the name of the argument.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> def loss(params):
+        ...     return params["values"][jnp.argmax(params["scores"])]
+        >>> report = rx.diagnose(loss, {"scores": jnp.zeros(3), "values": jnp.ones(3)})
+        >>> print(report.cut_off, report.live)
+        ["['scores']"] ["['values']"]
+    """
+    check_function("diagnose", fn)
+    positions = _check_argnums(argnums, len(args))
+
+    def is_examined(leaf: Leaf) -> bool:
+        return leaf.argument in positions and leaf.trainable and _is_inexact(leaf.value)
+
+    traced = trace(
+        fn,
+        args,
+        kwargs,
+        lambda leaf: is_examined(leaf) or isinstance(leaf.value, jax.ShapeDtypeStruct),
+    )
+    examined = {1 << n: leaf for n, leaf in enumerate(traced.inputs) if is_examined(leaf)}
+    if not examined:
+        raise ValueError(
+            f"argnums={argnums} selects no float arrays, so there is no gradient to look for. "
+            "Pass the position of the parameters, and make them an argument if fn closes over them."
+        )
+    seeds = [Flow(1 << n if 1 << n in examined else 0) for n in range(len(traced.inputs))]
+    flows = propagate(traced.program, seeds)
+    groups = [{v: flows.get(v, Flow()) for v in group} for group in _output_groups(traced.result)]
+
+    def name(leaf: Leaf) -> str:
+        if leaf.path and not isinstance(argnums, Sequence):
+            return leaf.path.removeprefix(".")
+        return _argument_name(fn, leaf.argument) + leaf.path
+
+    return _report({name(leaf): bit for bit, leaf in examined.items()}, groups)
+
+
+def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
+    """Judges each input by the first group of outputs that it influences."""
+    report = Report(cut_off=[], partly_blocked=[], unused=[], live=[], blockers={})
+    totals = [union(outputs.values()) for outputs in groups]
+    for path, bit in inputs.items():
+        for outputs, total in zip(groups, totals, strict=True):
+            if bit & total.live:
+                # Predictions and scalar metrics are returned without a gradient on purpose.
+                trained = (
+                    flow
+                    for value, flow in outputs.items()
+                    if value.is_inexact and (value.shape or bit & flow.live)
+                )
+                blockers = _blockers(union(trained), bit, Kind.CHOICE, Kind.THRESHOLD)
+                verdict = report.partly_blocked if blockers else report.live
+                break
+            blockers = _blockers(total, bit, Kind.CHOICE, Kind.THRESHOLD)
+            if blockers := blockers or _blockers(total, bit, Kind.MEANT):
+                verdict = report.cut_off
+                break
+        else:
+            verdict = report.unused
+        verdict.append(path)
+        if blockers:
+            report.blockers[path] = blockers
+    return report
+
+
+def _blockers(flow: Flow, bit: int, *kinds: Kind) -> list[Blocker]:
+    return [b for b, inputs in flow.blocked.items() if inputs & bit and b.kind in kinds]
+
+
+def _output_groups(result: Any) -> list[list[Value]]:
+    """Sets apart the `aux` of `(loss, aux)`: scores that are merely returned train nothing."""
+    match result:
+        case (Value(shape=(), is_inexact=True) as loss, aux):
+            return [[loss], values_in(aux)]
+    return [values_in(result)]
+
+
+def _check_argnums(argnums: int | Sequence[int], count: int) -> set[int]:
+    try:
+        given = list(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
+    except TypeError:
+        raise TypeError(f"argnums must be an int or a sequence of them, got {argnums!r}.") from None
+    if not all(-count <= position < count for position in given):
+        raise ValueError(
+            f"argnums={argnums} is out of range for {count} positional arguments. "
+            "Pass the arguments after the function, as in diagnose(loss, params, batch)."
+        )
+    return {position % count for position in given}
+
+
+def _is_inexact(x: Any) -> bool:
+    if hasattr(x, "dtype") and hasattr(x, "shape"):
+        return jnp.issubdtype(x.dtype, jnp.inexact)
+    return isinstance(x, float | complex)
+
+
+def _argument_name(fn: Callable[..., Any], position: int) -> str:
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return names[position] if position < len(names) else f"args[{position}]"

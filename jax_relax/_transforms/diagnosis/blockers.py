@@ -1,0 +1,96 @@
+"""The operations that stop a gradient, and the mend for each."""
+
+import dataclasses
+import enum
+from typing import Self
+
+from jax_relax._transforms.program.graph import CUSTOM_RULES, Step
+from jax_relax._transforms.program.places import Place
+
+
+class Kind(enum.Enum):
+    """How suspicious a blocker is when the gradient has another way round it."""
+
+    CHOICE = enum.auto()  # Always worth a mention.
+    THRESHOLD = enum.auto()  # Harmless where it only picks the piece of a piecewise function.
+    MEANT = enum.auto()  # Never worth one.
+
+
+_ARGMAX = (
+    "rx.gather(values, scores) for values[index], rx.one_hot(scores) or rx.argmax(scores); "
+    "or wrap the function in rx.relax"
+)
+_ARGMIN = (
+    "rx.gather(values, -scores) for values[index], rx.one_hot(-scores) or rx.argmin(scores); "
+    "or wrap the function in rx.relax"
+)
+_TOP_K = "rx.gather_top_k(values, scores, k) for values[indices], or rx.k_hot(scores, k)"
+_SAMPLE = (
+    "rx.gumbel_softmax(key, logits, hard=True) for a one-hot, or "
+    "rx.gather(values, logits, method='gumbel_softmax', key=key) for values[sample]"
+)
+_COMPARISON = (
+    "rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)(a - b) for a > b, "
+    "or rx.one_hot(scores) for scores == scores.max()"
+)
+_CAST = (
+    "rx.take(values, position) for values[position.astype(int)], "
+    "or rx.straight_through(jnp.trunc, lambda x: x)(x)"
+)
+_OTHER = "rx.straight_through(forward, surrogate), with a smooth surrogate"
+_STOPPED = "probably meant; if not, remove it, or use rx.straight_through(forward, surrogate)"
+_RULE = "probably meant; if not, return this gradient from the rule, as with rx.custom_gradient"
+
+_ROUNDING = {
+    name: (name, Kind.THRESHOLD, f"rx.straight_through(jnp.{name}, {surrogate})(x)")
+    for name, surrogate in [
+        ("round", "lambda x: x"),
+        ("floor", "lambda x: x"),
+        ("ceil", "lambda x: x"),
+        ("sign", "jnp.tanh"),
+    ]
+}
+_COMPARISONS = {
+    name: (f"comparison ({symbol})", Kind.THRESHOLD, _COMPARISON)
+    for name, symbol in {
+        **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+        **{"lt_to": "<", "le_to": "<=", "eq_to": "=="},
+    }.items()
+}
+_KNOWN = {
+    "argmax": ("argmax", Kind.CHOICE, _ARGMAX),
+    "argmin": ("argmin", Kind.CHOICE, _ARGMIN),
+    "top_k": ("top_k indices", Kind.CHOICE, _TOP_K),
+    "approx_top_k": ("top_k indices", Kind.CHOICE, _TOP_K),
+    "sort": ("sort indices", Kind.CHOICE, _TOP_K),
+    "convert_element_type": ("cast to integer", Kind.THRESHOLD, _CAST),
+    "stop_gradient": ("stop_gradient", Kind.MEANT, _STOPPED),
+    **dict.fromkeys(CUSTOM_RULES, ("custom derivative rule", Kind.MEANT, _RULE)),
+    **_ROUNDING,
+    **_COMPARISONS,
+}
+
+# These return floats. Any other primitive blocks a gradient by returning integers or booleans.
+ZERO_DERIVATIVE = frozenset({*_ROUNDING, "stop_gradient", "bitcast_convert_type"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocker:
+    """An operation that passes on an input's influence, but not its gradient."""
+
+    operation: str
+    place: Place
+    kind: Kind
+    mend: str
+
+    @classmethod
+    def at(cls, step: Step) -> Self:
+        """Describes a step that blocks."""
+        place = step.place
+        operation, kind, mend = _KNOWN.get(step.name, (step.name, Kind.THRESHOLD, _OTHER))
+        if step.name == "convert_element_type" and step.outputs[0].aval.dtype == bool:
+            operation, mend = "cast to bool", _COMPARISON
+        if place.sampler and kind is not Kind.MEANT:
+            operation, kind, mend = f"sampling (jax.random.{place.sampler})", Kind.CHOICE, _SAMPLE
+        # Our own functions pair each discrete step with a relaxation.
+        return cls(operation, place, Kind.MEANT if place.ours else kind, mend)

@@ -1,0 +1,44 @@
+"""Asks a custom derivative rule which of its inputs it gives a gradient."""
+
+from typing import Any
+
+import jax
+
+from jax_relax._transforms.program.graph import Program, Step
+
+Pairs = set[tuple[int, int]]
+
+
+def dependencies(program: Program) -> Pairs:
+    """The pairs `(input, output)` of positions at which the output depends on the input."""
+    reached = [program.reached([value]) for value in program.main.inputs]
+    outputs = list(enumerate(program.main.outputs))
+    return {(i, o) for i, found in enumerate(reached) for o, value in outputs if value in found}
+
+
+def gradient_routes(step: Step, active: tuple[int, ...]) -> Pairs:
+    """The pairs `(input, output)` that a gradient connects, with `active` inputs differentiated.
+
+    The value says nothing of this: a straight-through rule has a gradient where the value has
+    none, and a rule may return None or zeros where it has one.
+    """
+    inexact = [o for o, value in enumerate(step.outputs) if value.is_inexact]
+
+    def backward(cotangents: list[Any], args: list[Any]) -> list[Any]:
+        def forward(varied: dict[int, Any]) -> list[Any]:
+            outputs = step.bind(*(varied.get(i, arg) for i, arg in enumerate(args)))
+            return [outputs[o] for o in inexact]
+
+        (gradients,) = jax.vjp(forward, {i: args[i] for i in active})[1](cotangents)
+        return [gradients[i] for i in active]
+
+    try:
+        jaxpr = jax.make_jaxpr(backward)(
+            [step.outputs[o].aval for o in inexact], [value.aval for value in step.inputs]
+        )
+    except Exception:
+        # The rule is the user's code, and may need its surroundings: a named axis, or a value that
+        # it closes over. It is then trusted, so as to raise no false alarm.
+        return {(i, o) for i in active for o in inexact}
+    pairs = dependencies(Program(jaxpr))
+    return {(active[i], inexact[o]) for o, i in pairs if o < len(inexact)}

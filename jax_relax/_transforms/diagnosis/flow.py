@@ -1,0 +1,119 @@
+"""Follows each input forwards, noting where its gradient would be stopped on the way back."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable
+
+from jax_relax._transforms.diagnosis.blockers import ZERO_DERIVATIVE, Blocker, Kind
+from jax_relax._transforms.diagnosis.custom_rules import dependencies, gradient_routes
+from jax_relax._transforms.program.graph import BRANCH, CUSTOM_RULES, Program, Step, Value
+
+# Where `x > 0` meets `x` itself in one of these, the result is a piecewise function such as a ReLU.
+_PIECEWISE = frozenset({"select_n", BRANCH, "mul", "div"})
+_OPERAND_BY_OPERAND = frozenset({"optimization_barrier", "device_put"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    """The inputs that influence a value. Each set of inputs is an integer, with one bit for each.
+
+    Attributes:
+        live: Those that a gradient can reach.
+        blocked: For each blocker, those whose influence passes through it.
+    """
+
+    live: int = 0
+    blocked: dict[Blocker, int] = dataclasses.field(default_factory=dict)
+
+    def __or__(self, other: "Flow") -> "Flow":
+        blocked = dict(self.blocked)
+        for blocker, inputs in other.blocked.items():
+            blocked[blocker] = blocked.get(blocker, 0) | inputs
+        return Flow(self.live | other.live, blocked)
+
+    def blocked_by(self, *kinds: Kind) -> int:
+        """The inputs that have a path through a blocker of one of these kinds."""
+        sets = (inputs for blocker, inputs in self.blocked.items() if blocker.kind in kinds)
+        return functools.reduce(operator.or_, sets, 0)
+
+    def without(self, kind: Kind, excused: int) -> "Flow":
+        """Forgets the blockers of one kind, for the `excused` inputs."""
+        kept = {b: bits & ~excused if b.kind is kind else bits for b, bits in self.blocked.items()}
+        return Flow(self.live, {blocker: bits for blocker, bits in kept.items() if bits})
+
+
+def union(flows: Iterable[Flow]) -> Flow:
+    """The flow of a value that depends differentiably on each of several."""
+    return functools.reduce(operator.or_, flows, Flow())
+
+
+def propagate(program: Program, inputs: list[Flow]) -> dict[Value, Flow]:
+    """The flow of each value that any input influences."""
+    flows = dict(zip(program.main.inputs, inputs, strict=True))
+    seen: dict[Step, list[Flow]] = {}
+
+    def update(step: Step) -> bool:
+        operands = [flows.get(value, Flow()) for value in step.inputs]
+        if operands == seen.get(step, [Flow()] * len(operands)):
+            return False
+        seen[step] = operands
+        for value, flow in zip(step.outputs, _transfer(step, operands), strict=True):
+            # Of a softmax's own `stop_gradient`, say, there is nothing to tell.
+            flow = flow.without(
+                Kind.MEANT, flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD)
+            )
+            flows[value] = flows.get(value, Flow()) | flow
+        return True
+
+    program.settle(update)
+    return flows
+
+
+def _transfer(step: Step, operands: list[Flow]) -> list[Flow]:
+    if step.name in CUSTOM_RULES:
+        return _through_rule(step, operands)
+    if step.name in _OPERAND_BY_OPERAND:
+        return operands
+    if step.name == "sort":
+        return _through_sort(step, operands)
+    flow = union(operands)
+    if step.name in _PIECEWISE:
+        flow = flow.without(Kind.THRESHOLD, flow.live)
+    if step.name == "stop_gradient":
+        # Whatever was blocked earlier was not going to get a gradient anyway.
+        flow = Flow(flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD), flow.blocked)
+        flow = flow.without(Kind.CHOICE, flow.live).without(Kind.THRESHOLD, flow.live)
+    smooth = step.name not in ZERO_DERIVATIVE
+    return [flow if smooth and value.is_inexact else _stop(flow, step) for value in step.outputs]
+
+
+def _stop(flow: Flow, step: Step) -> Flow:
+    return Flow(0, flow.blocked) | Flow(0, {Blocker.at(step): flow.live}) if flow.live else flow
+
+
+def _through_sort(step: Step, operands: list[Flow]) -> list[Flow]:
+    """Each operand keeps its own gradient, but the keys decide the order of all the others."""
+    keys = list(enumerate(operands[: step.params["num_keys"]]))
+    return [
+        operand | _stop(union(key for k, key in keys if k != position), step)
+        for position, operand in enumerate(operands)
+    ]
+
+
+def _through_rule(step: Step, operands: list[Flow]) -> list[Flow]:
+    """Gradients follow the rule. Influence follows the function, and so do its integer results."""
+    body = Program(step.params["call_jaxpr"], step)
+    active = tuple(i for i, operand in enumerate(operands) if operand.live)
+    routes, influences = gradient_routes(step, active) if active else set(), dependencies(body)
+
+    def through(output: int) -> Flow:
+        if not step.outputs[output].is_inexact:
+            return propagate(body, operands).get(body.main.outputs[output], Flow())
+        return union(
+            operand if (i, output) in routes else _stop(operand, step)
+            for i, operand in enumerate(operands)
+            if (i, output) in routes | influences
+        )
+
+    return list(map(through, range(len(step.outputs))))

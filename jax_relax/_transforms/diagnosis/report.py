@@ -1,0 +1,71 @@
+"""What `diagnose` returns, and how it is printed."""
+
+import dataclasses
+import textwrap
+
+from jax_relax._transforms.diagnosis.blockers import Blocker
+
+_WIDTH = 88
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The float inputs of a function, by what becomes of their gradient. Print it to see why.
+
+    Attributes:
+        cut_off: The paths of those that influence the output but can receive no gradient.
+        partly_blocked: Those with one live path, and one blocked by a discrete choice.
+        unused: Those that do not influence the output.
+        live: The rest.
+        blockers: For each path in the first two lists, the operations that block it.
+    """
+
+    cut_off: list[str]
+    partly_blocked: list[str]
+    unused: list[str]
+    live: list[str]
+    blockers: dict[str, list[Blocker]]
+
+    def __repr__(self) -> str:
+        total = sum(map(len, [self.cut_off, self.partly_blocked, self.unused, self.live]))
+        if len(self.live) == total:
+            return f"Every float input can receive a gradient ({total} of {total})."
+        sections = [
+            ("Cut off", self.cut_off, "influence the output but can receive no gradient"),
+            ("Partly blocked", self.partly_blocked, "have a live path and a blocked one"),
+            ("Unused", self.unused, "do not influence the output"),
+        ]
+        return "\n\n".join(
+            f"{title}: {len(paths)} of {total} float inputs {meaning}.\n{self._explain(paths)}"
+            for title, paths, meaning in sections
+            if paths
+        )
+
+    def _explain(self, paths: list[str]) -> str:
+        victims: dict[Blocker, list[str]] = {}
+        for path in paths:
+            for blocker in self.blockers.get(path, []):
+                victims.setdefault(blocker, []).append(path)
+        if not victims:
+            return _field("  ", ", ".join(paths))
+        lines = []
+        for blocker, blocked in victims.items():
+            lines.append(f"  {blocker.operation} at {blocker.place}")
+            if code := blocker.place.code:
+                lines.append(f"    code:   {code}")
+            lines += [
+                _field("    blocks: ", ", ".join(blocked)),
+                _field("    mend:   ", blocker.mend),
+            ]
+        return "\n".join(lines)
+
+
+def _field(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

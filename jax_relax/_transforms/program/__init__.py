@@ -1,0 +1,1 @@
+"""Reads a function as one dataflow graph, for `diagnose` and `relax`."""

@@ -1,0 +1,249 @@
+"""Unfolds nested jaxprs into one dataflow graph.
+
+A jaxpr is shared by all its call sites, so each site gets values of its own here. Calls pass their
+values straight in and out. Loops and branches join theirs with links, which are steps that no
+primitive stands behind. An analysis can then sweep one flat list and know nothing of control flow.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_relax._transforms.program.places import Place, is_framework
+
+MERGE = "link:merge"  # The output is one of the inputs.
+BRANCH = "link:branch"  # The output is one of the later inputs, and the first decides which.
+RESIZE = "link:resize"  # The output is a piece of the input, or is put together from such pieces.
+
+CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
+CHECKPOINTS = frozenset({"remat2", "checkpoint"})
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_REF_WRITES = frozenset({"swap", "addupdate"})
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """An array of the program. `constant` is set for literals and closed-over values."""
+
+    aval: Any
+    source: "Step | None" = None
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it can carry a gradient. Tokens have no dtype."""
+        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Step:
+    """An equation at one call site, or a link of the equation `parent`."""
+
+    name: str
+    eqn: JaxprEqn
+    parent: "Step | None"
+    traceback: Any
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    blocks: list["Block"] = dataclasses.field(default_factory=list)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def place(self) -> Place:
+        return Place.of(self.traceback)
+
+    def ancestors(self) -> Iterator["Step"]:
+        """The calls, loops and branches around this step, from the innermost."""
+        step = self.parent
+        while step is not None:
+            yield step
+            step = step.parent
+
+    def bind(self, *args: Any) -> list[Any]:
+        """Runs the equation unchanged."""
+        primitive = self.eqn.primitive
+        names = source_info_util.current_name_stack() + self.eqn.source_info.name_stack
+        with source_info_util.user_context(self.traceback, name_stack=names), self.eqn.ctx.manager:
+            result = primitive.bind(*args, **primitive.get_bind_params(self.params))
+        return list(result) if primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Block:
+    """One jaxpr at one call site."""
+
+    inputs: list[Value]
+    steps: list[Step]
+    outputs: list[Value]
+
+
+class Program:
+    """A jaxpr, unfolded.
+
+    Attributes:
+        main: The outermost block.
+        steps: Every primitive and link, in order. A custom derivative rule is a single step.
+        constants: The closed-over values.
+    """
+
+    def __init__(self, jaxpr: Any, parent: Step | None = None) -> None:
+        self.steps: list[Step] = []
+        self.constants: list[Value] = []
+        self.main = self._block(jaxpr, [Value(var.aval) for var in jaxpr.invars], parent)
+
+    def settle(self, update: Callable[[Step], bool]) -> None:
+        """Sweeps the steps until `update` reports no change, which takes loops into account."""
+        while sum(map(update, self.steps)):
+            pass
+
+    def reached(self, sources: Iterable[Value], *, barriers: Collection[str] = ()) -> set[Value]:
+        """The values that depend on `sources`, other than through the steps named in `barriers`."""
+        found = set(sources)
+
+        def spread(step: Step) -> bool:
+            count = len(found)
+            if step.name not in barriers and not found.isdisjoint(step.inputs):
+                found.update(step.outputs)
+            return len(found) > count
+
+        self.settle(spread)
+        return found
+
+    def _block(self, jaxpr: Any, inputs: list[Value], parent: Step | None) -> Block:
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, constant in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
+            values[var] = Value(var.aval, constant=constant)
+            self.constants.append(values[var])
+
+        def read(atom: Any) -> Value:
+            return (
+                Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+            )
+
+        borrowed, steps = _borrowed_traceback(parent), []
+        for eqn in jaxpr.eqns:
+            traceback = borrowed or eqn.source_info.traceback
+            step = Step(eqn.primitive.name, eqn, parent, traceback, list(map(read, eqn.invars)))
+            step.outputs = self._unfold(step)
+            values.update(zip(eqn.outvars, step.outputs, strict=True))
+            steps.append(step)
+        return Block(inputs, steps, list(map(read, jaxpr.outvars)))
+
+    def _unfold(self, step: Step) -> list[Value]:
+        if step.name in CALLS | CHECKPOINTS:
+            jaxpr = step.params["jaxpr" if "jaxpr" in step.params else "call_jaxpr"]
+            return self._enter(step, jaxpr, step.inputs)
+        match step.name:
+            case "custom_vmap_call":
+                return self._enter(step, step.params["call"], step.inputs)
+            case "shard_map":
+                return self._shard_map(step)
+            case "cond":
+                return self._cond(step)
+            case "scan":
+                return self._scan(step)
+            case "while":
+                return self._while(step)
+        self.steps.append(step)
+        if step.name in _REF_WRITES:
+            ref, *written = step.inputs
+            self.steps.append(Step("write", step.eqn, step.parent, step.traceback, written, [ref]))
+        return [Value(var.aval, step) for var in step.eqn.outvars]
+
+    def _enter(self, step: Step, jaxpr: Any, inputs: list[Value]) -> list[Value]:
+        step.blocks.append(self._block(jaxpr, inputs, step))
+        return step.blocks[-1].outputs
+
+    def _links(self, name: str, owner: Step, targets: Any, *sources: list[Value]) -> list[Value]:
+        """A new value like each of `targets`, fed by the matching entry of each of `sources`."""
+        outputs = []
+        for target, *inputs in zip(targets, *sources, strict=True):
+            link = Step(name, owner.eqn, owner, owner.traceback, inputs)
+            link.outputs = [Value(target.aval, link)]
+            self.steps.append(link)
+            outputs += link.outputs
+        return outputs
+
+    def _shard_map(self, step: Step) -> list[Value]:
+        body = step.params["jaxpr"]
+        results = self._enter(step, body, self._links(RESIZE, step, body.invars, step.inputs))
+        return self._links(RESIZE, step, step.eqn.outvars, results)
+
+    def _cond(self, step: Step) -> list[Value]:
+        predicate, *operands = step.inputs
+        results = [self._enter(step, branch, operands) for branch in step.params["branches"]]
+        return self._links(BRANCH, step, step.eqn.outvars, [predicate] * len(results[0]), *results)
+
+    def _scan(self, step: Step) -> list[Value]:
+        body, outvars = step.params["jaxpr"], step.eqn.outvars
+        start, stop = carry_span(step)
+        initial = step.inputs[start:stop]
+        carry = self._links(MERGE, step, body.invars[start:stop], initial)
+        slices = self._links(RESIZE, step, body.invars[stop:], step.inputs[stop:])
+        results = self._enter(step, body, step.inputs[:start] + carry + slices)
+        updated, emitted = results[: len(carry)], results[len(carry) :]
+        _feed_back(carry, updated)
+        last = initial if step.params["length"] == 0 else updated
+        final = self._links(MERGE, step, outvars[: len(carry)], last)
+        return final + self._links(RESIZE, step, outvars[len(carry) :], emitted)
+
+    def _while(self, step: Step) -> list[Value]:
+        middle = step.params["cond_nconsts"]
+        start = middle + step.params["body_nconsts"]
+        carry = self._links(MERGE, step, step.eqn.outvars, step.inputs[start:])
+        predicate = self._enter(step, step.params["cond_jaxpr"], step.inputs[:middle] + carry)
+        updated = self._enter(step, step.params["body_jaxpr"], step.inputs[middle:start] + carry)
+        _feed_back(carry, updated)
+        return self._links(BRANCH, step, carry, predicate * len(carry), carry)
+
+
+def carry_span(scan: Step) -> tuple[int, int]:
+    """Where the carry starts and stops among the inputs of a scan.
+
+    JAX versions record this in different parameters. In all, only what is scanned changes rank.
+    """
+
+    def unscanned(outer: Any, inner: Any) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in pairs)
+
+    body = scan.params["jaxpr"]
+    stop = unscanned(scan.eqn.invars, body.invars)
+    return stop - unscanned(scan.eqn.outvars, body.outvars), stop
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is under a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _feed_back(carry: list[Value], updated: list[Value]) -> None:
+    for value, update in zip(carry, updated, strict=True):
+        assert value.source is not None
+        value.source.inputs.append(update)
+
+
+def _borrowed_traceback(parent: Step | None) -> Any:
+    """The caller's traceback, inside a jitted library function.
+
+    Such a function is traced once, so its own equations point to whoever called it first.
+    """
+    if parent is None:
+        return None
+    if parent.traceback is not parent.eqn.source_info.traceback:
+        return parent.traceback
+    if parent.name == "jit" and is_framework(parent.params["jaxpr"].debug_info.func_filename or ""):
+        return parent.traceback
+    return None

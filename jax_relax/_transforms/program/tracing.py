@@ -1,0 +1,81 @@
+"""Traces one call of a function, leaving as much as possible as the caller gave it."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_relax._transforms.program.arguments import Arguments, Leaf
+from jax_relax._transforms.program.graph import Program, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A traced call.
+
+    Attributes:
+        program: Its inputs are `inputs`. Other arrays are constants, and may be tracers.
+        inputs: The leaves that were made abstract.
+        result: What the function returned, with a `Value` for each traced array.
+        changes: The NNX variables that it changed, in the same form, for `arguments.update`.
+        arguments: The positional arguments, the keyword arguments, and the function's own object.
+    """
+
+    program: Program
+    inputs: list[Leaf]
+    result: Any
+    changes: dict[Any, Any]
+    arguments: Arguments
+
+
+def trace(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    is_input: Callable[[Leaf], bool] = lambda _: False,
+) -> Trace:
+    """Traces `fn(*args, **kwargs)`. Flags, sizes and NumPy arrays stay usable in Python."""
+    # A model may come as the function itself, or as the object of a bound method.
+    function, receiver = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (_call, fn)
+    arguments = Arguments([*args, kwargs, receiver])
+    chosen = [n for n, leaf in enumerate(arguments.leaves) if is_input(leaf)]
+    returned: list[Any] = []
+    structure: Any = None
+
+    def flat_call(*inputs: Any) -> list[Any]:
+        nonlocal returned, structure
+        replaced = dict(zip(chosen, inputs, strict=True))
+        values = [replaced.get(n, leaf.value) for n, leaf in enumerate(arguments.leaves)]
+        (*args, kwargs, receiver), copies = arguments.rebuild(values)
+        result = function(receiver, *args, **kwargs)
+        leaves, structure = jax.tree.flatten((result, arguments.changes(copies, values)))
+        returned = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+    inputs = [arguments.leaves[n] for n in chosen]
+    program = Program(jax.make_jaxpr(flat_call)(*(leaf.value for leaf in inputs)))
+    outputs = iter(program.main.outputs)
+    result, changes = jax.tree.unflatten(
+        structure, [next(outputs) if leaf is None else leaf for leaf in returned]
+    )
+    return Trace(program, inputs, result, changes, arguments)
+
+
+def values_in(tree: Any) -> list[Value]:
+    """The traced arrays of `Trace.result`, or of a part of it."""
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Value)]
+
+
+def check_function(transform: str, fn: Any) -> None:
+    """Refuses the result of a call in place of the function."""
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function, got {type(fn).__name__}. "
+            f"Pass {transform} the function itself, not its result."
+        )
+
+
+def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
