@@ -16,7 +16,6 @@ from jax_relax._methods.softmax import Softmax
 _MAX_CLASSES_IN_ONE_BLOCK = 32
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Categorical(Method):
     """The method `"categorical"`: a sample, with the gradient of softmax at the clean logits.

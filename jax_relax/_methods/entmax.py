@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,7 +19,6 @@ from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Entmax(Projection):
     """The argmax, with the gradient of `max((alpha - 1) z - tau, 0) ** (1 / (alpha - 1))`.
@@ -100,7 +98,6 @@ class Entmax(Projection):
         return jnp.subtract(self.alpha, 1)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Entmax15(Projection):
     """Entmax at alpha 1.5, where every power is a square or a square root."""

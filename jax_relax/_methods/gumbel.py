@@ -3,7 +3,6 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,7 +11,6 @@ from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gumbel(Method):
     """A sample from `softmax(logits)`, with the gradient of a map at the noisy logits.

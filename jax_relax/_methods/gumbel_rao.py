@@ -16,7 +16,6 @@ from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GumbelRao(Categorical):
     """The method `"gumbel_rao"`: straight-through Gumbel-softmax with less variance.

@@ -1,6 +1,6 @@
 """Turns a `method` argument into a method object."""
 
-import jax
+import dataclasses
 
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.entmax import Entmax
@@ -35,9 +35,9 @@ def as_method(method: str | Method) -> Method:
         raise TypeError(f"method must be an instance, got the class. Write {method.__name__}().")
     if not isinstance(method, Method):
         raise TypeError(f"method must be a Method or one of {names}; got {method!r}.")
-    if any(isinstance(leaf, Method) for leaf in jax.tree.leaves(method)):
+    if not dataclasses.is_dataclass(method):
         raise TypeError(
-            f"method {method!r} is not a pytree. Decorate its class with "
-            "@jax.tree_util.register_dataclass above @dataclasses.dataclass(frozen=True)."
+            f"{type(method).__name__} must be a dataclass to serve as a method. "
+            "Decorate it with @dataclasses.dataclass(frozen=True)."
         )
     return method

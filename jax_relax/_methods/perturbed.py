@@ -19,7 +19,6 @@ from jax_relax._methods.softmax import Softmax
 _NOISE_REACH = 40.0
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Perturbed(Method):
     """The method `"perturbed"`: the argmax, with the gradient of its average under noise.

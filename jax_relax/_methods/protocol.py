@@ -1,8 +1,10 @@
 """The class that every method extends."""
 
 import abc
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,9 +15,10 @@ from jax_relax._core.rows import Rows
 class Method(abc.ABC):
     """How a choice is made, and which relaxation supplies its gradient.
 
-    A method is a frozen dataclass registered as a pytree. It sees `Rows`, with the classes on
-    the last axis, and knows nothing of axes, masks or dtypes. Only `weights` is required. Fields
-    that are not static broadcast against the logits as a temperature does, and can be learned.
+    A method is a frozen dataclass, and extending this class registers it as a pytree. It sees
+    `Rows`, with the classes on the last axis, and knows nothing of axes, masks or dtypes. Only
+    `weights` is required. Its fields broadcast against the logits as a temperature does, and can
+    be learned; mark any other with `dataclasses.field(metadata={"static": True})`.
 
     A call runs `logit_noise`, then `choose`, then `weights`; the last only if the soft value or a
     gradient is wanted.
@@ -27,9 +30,8 @@ class Method(abc.ABC):
         supports_k_hot: Whether `weights` honours `rows.k` above 1.
 
     Examples:
-        >>> import dataclasses, jax, jax.numpy as jnp, jax_relax as rx
-        >>> @jax.tree_util.register_dataclass
-        ... @dataclasses.dataclass(frozen=True)
+        >>> import dataclasses, jax.numpy as jnp, jax_relax as rx
+        >>> @dataclasses.dataclass(frozen=True)
         ... class HeavyTailed(rx.Method):
         ...     def weights(self, rows):
         ...         mass = (1 - rows.scores) ** -2
@@ -41,6 +43,12 @@ class Method(abc.ABC):
     needs_key: ClassVar[bool] = False
     has_soft_value: ClassVar[bool] = True
     supports_k_hot: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Not `register_dataclass`: JAX finds the structures of two such classes equal when their
+        # fields are alike, and a jit cache then now and again runs the wrong method.
+        jax.tree_util.register_pytree_with_keys(cls, _flatten, _unflatten)
 
     @abc.abstractmethod
     def weights(self, rows: Rows) -> Array:
@@ -72,3 +80,20 @@ class Method(abc.ABC):
     def is_valid(self) -> ArrayLike:
         """False, per row, where a traced field is out of range; those rows become NaN."""
         return True
+
+
+def _flatten(method: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    fields = dataclasses.fields(method)
+    names = tuple(f.name for f in fields if not f.metadata.get("static"))
+    static = tuple((f.name, getattr(method, f.name)) for f in fields if f.name not in names)
+    children = [(jax.tree_util.GetAttrKey(name), getattr(method, name)) for name in names]
+    return children, (type(method), names, static)
+
+
+def _unflatten(structure: Any, children: Any) -> Method:
+    # Gradients and tracers are rebuilt through here, so no `__post_init__` may judge them.
+    cls, names, static = structure
+    method = object.__new__(cls)
+    for name, value in (*zip(names, children, strict=True), *static):
+        object.__setattr__(method, name, value)
+    return method

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,7 +12,6 @@ from jax_relax._methods.projection import jacobian_product
 from jax_relax._methods.softmax import Softmax
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ReinMax(Categorical):
     """The method `"reinmax"`: a sample, with a gradient accurate to second order.

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,7 +12,6 @@ from jax_relax._core.rows import Rows, centre
 from jax_relax._methods.projection import Projection
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Softmax(Projection):
     """The method `"softmax"`: the argmax, with the gradient of `exp(z) / sum(exp(z))`.

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +10,6 @@ from jax_relax._core.rows import Rows
 from jax_relax._methods.projection import Projection
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sparsemax(Projection):
     """The method `"sparsemax"`: the argmax, with the gradient of `max(z - tau, 0)`.
