@@ -54,7 +54,7 @@ def top_k_flags(x: Array, cutoff: Array, k: int) -> Array:
     if k == 1:
         return class_ids(x) == first_true(x >= cutoff)
     above, tied = x > cutoff, x == cutoff
-    places_left = k - row_sum(above.astype(jnp.int32))
+    places_left = k - jnp.sum(above, axis=-1, keepdims=True, dtype=jnp.int32)
     return above | (tied & (jnp.cumsum(tied, axis=-1, dtype=jnp.int32) <= places_left))
 
 

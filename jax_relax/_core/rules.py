@@ -7,7 +7,7 @@ right: JAX differentiates the forward pass and its residuals to get a Hessian.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,14 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 select = recomputed(jnp.where)
 
 
+def _again(core: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """The primal output in a `custom_jvp` rule: the core itself, so the next order has the rule.
+
+    Inside `scan`, JAX 0.10 strips a bare call of its rule; a checkpoint keeps it.
+    """
+    return recomputed(core)(*args)
+
+
 def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Any]:
     """Gives `value(*args)` the derivative `tangent(output, args, arg_tangents)`.
 
@@ -33,7 +41,7 @@ def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> 
 
     @core.defjvp
     def _(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        output = core(*args)
+        output = _again(core, args)
         return output, recomputed(tangent)(output, args, tangents)
 
     return core
@@ -60,7 +68,7 @@ def stand_in(value: Array, surrogate: Array) -> Array:
 
 @stand_in.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return stand_in(*primals), batched_like(tangents[1], primals)
+    return _again(stand_in, primals), batched_like(tangents[1], primals)
 
 
 def variation(x: Array) -> Array:
@@ -136,10 +144,10 @@ def with_pullback(
         )
 
     core = jax.custom_jvp(value)
-    core.defjvp(lambda args, tangents: (out := core(*args), tangent(out, args, tangents)))
+    core.defjvp(lambda args, tangents: (out := _again(core, args), tangent(out, args, tangents)))
     rule = jax.custom_vjp(value)
     rule.defvjp(
-        lambda *args: (core(*args), forward(*args)[1]),
+        lambda *args: (_again(core, args), forward(*args)[1]),
         lambda residuals, cotangent: (None, pullback(residuals, inexact(cotangent))),
     )
     return rule

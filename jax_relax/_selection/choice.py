@@ -22,8 +22,10 @@ class Outcome(NamedTuple):
     invalid: Array  # A logit is NaN, or a traced option is out of range.
 
     def poison(self, result: Array) -> Array:
-        """Makes the invalid rows of `[..., F]` NaN: by a product, so that their gradient is too."""
-        return result * jnp.where(self.invalid, jnp.nan, 1).astype(result.dtype)
+        """Makes the invalid rows of `[..., F]` NaN, in value and in gradient."""
+        factor = jnp.where(self.invalid, jnp.nan, 1).astype(result.dtype)
+        # XLA turns a product with a one-hot into a select, which would keep the zeros.
+        return result * factor + (factor - 1)
 
     def settle(self, result: Array) -> Array:
         """Overwrites `[..., F]` with zero in the exhausted rows, and NaN in the invalid ones."""
@@ -64,7 +66,7 @@ class Choice:
     @property
     def visible(self) -> Array:
         """`[..., N]`, True for the classes that could have been chosen."""
-        return (self.rows.logits > -jnp.inf) & ~self.outcome.exhausted
+        return (self.rows.logits != -jnp.inf) & ~self.outcome.exhausted
 
     def weights(self) -> Array:
         """`[..., N]`, hard or soft as asked, in the working dtype. An exhausted row is zero."""

@@ -85,7 +85,7 @@ def steer(table: Table, weights: Array, visible: Array) -> Array:
     def poisoned(change: Array, tainted: Array, visible: Array) -> Array:
         # The gradient towards an unmasked row that is not finite is not finite either.
         reached = visible & per_query(tainted, visible.ndim)
-        return change * jnp.where(reached, jnp.nan, 1).astype(change.dtype)
+        return jnp.where(visible, change, 0) * jnp.where(reached, jnp.nan, 1).astype(change.dtype)
 
     return mix_rows(poisoned(rules.variation(weights), table.tainted, visible), table.finite)
 
@@ -93,7 +93,7 @@ def steer(table: Table, weights: Array, visible: Array) -> Array:
 def blend(table: Table, weights: Array, visible: Array) -> Array:
     """`weights @ table` over the visible rows alone."""
     blind = ~visible.any(axis=-1, keepdims=True)
-    result = rules.select(blind, 0, mix_rows(weights, table.finite))
+    result = rules.select(blind, 0, mix_rows(rules.select(visible, weights, 0), table.finite))
     spill = functools.partial(_non_finite_part, lax.stop_gradient(table.values), visible)
     needed = any_in_batch(visible & per_query(table.tainted, visible.ndim))
     return result + lax.cond(needed, spill, lambda: jnp.zeros_like(spill())).astype(result.dtype)

@@ -81,6 +81,8 @@ class Stream:
 
 def _row_at(x: Array, coordinates: tuple[Any, ...]) -> Array:
     """One query's row of `[*queries, C]`, without expanding the axes that broadcast."""
+    if 0 in x.shape[:-1]:
+        return jnp.zeros(x.shape[-1:], x.dtype)  # Traced for an empty batch, and never run.
     return x[tuple(0 if size == 1 else i for i, size in zip(coordinates, x.shape, strict=False))]
 
 
