@@ -1,0 +1,81 @@
+"""Point 8: ordinary inputs work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close
+from contract_cases import COVERING, LOGITS, SOME_MASKED, VALUES, over
+
+import jax_relax as rx
+
+
+@over([case for case in COVERING if case.method.needs_key and case.name != "lookup"])
+def test_integer_masks_and_old_style_keys(case):
+    old = case(LOGITS, VALUES, where=SOME_MASKED.astype(np.int8), key=jax.random.PRNGKey(3))
+    assert_close(old, case(LOGITS, VALUES, where=SOME_MASKED, key=jax.random.key(3)), 0)
+
+
+@over(COVERING)
+def test_an_empty_batch_gives_an_empty_result(case):
+    def run(logits):
+        return case(logits, VALUES if case.name == "lookup" else VALUES[:1])
+
+    result, pullback = jax.vjp(run, LOGITS[:0])
+    assert result.shape == (0, *jax.eval_shape(case, LOGITS, VALUES).shape[1:])
+    assert pullback(result)[0].shape == (0, 8)
+
+
+@over([case for case in COVERING if case.name in ("one_hot", "gather")])
+def test_a_single_class_always_wins(case):
+    result, pullback = jax.vjp(lambda x: case(x, VALUES[:, :1]), LOGITS[:, :1])
+    assert_close(result, VALUES[:, 0] if case.name == "gather" else np.ones((4, 1)))
+    assert_close(pullback(result)[0], np.zeros((4, 1)))
+
+
+@pytest.mark.parametrize("axis", [0, -2, 3, (1, 2), (3, -4), [2]])
+def test_any_class_axes_with_broadcast_masks_and_temperatures(axis):
+    logits, axes = oracles.normal(0, 2, 3, 4, 5), tuple(np.atleast_1d(axis))
+    where = np.arange(20).reshape(4, 5) % 3 > 0
+    temperature = 0.5 + np.abs(logits).mean(axis=axes, keepdims=True)
+    mass = np.exp(np.float64(logits) / temperature) * where
+    expected = mass / np.maximum(mass.sum(axis=axes, keepdims=True), 1e-30)
+    assert_close(rx.softmax(logits, axis, temperature=temperature, where=where), expected)
+
+
+def test_lists_and_float64_numpy_arrays():
+    assert_close(rx.sparsemax([1.0, 0.5, 9.0], where=[True, True, False]), [0.75, 0.25, 0])
+    assert_close(rx.sparsemax(np.array([2.0, 1.0]), temperature=np.int64(2)), [0.75, 0.25])
+
+
+def test_a_deterministic_method_ignores_the_key():
+    assert_close(rx.one_hot(LOGITS, key=jax.random.key(1)), rx.one_hot(LOGITS), 0)
+
+
+def test_a_new_temperature_or_alpha_does_not_compile_again(caplog):
+    logits = jnp.asarray(LOGITS)
+    rx.entmax(logits, alpha=1.2, temperature=1.0)
+    with jax.log_compiles():
+        for alpha, temperature in (1.7, 2), (3, np.float32(0.3)), (np.float32(1.1), 1e-3):
+            rx.entmax(logits, alpha=alpha, temperature=temperature)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, v, **o: rx.sparsemax(x, 0, **o),
+        lambda x, v, **o: rx.argmin(x, keepdims=True, **o),
+        lambda x, v, **o: rx.gather({"a": v, "b": v}, x, **o),
+        lambda x, v, **o: rx.k_hot(x, 2, method=rx.Entmax(1.2), **o),
+        lambda x, v, **o: rx.gather_top_k(v, x, 2, **o),
+        lambda x, v, where, **o: rx.lookup(x, x, **o),
+        lambda x, v, where, temperature: rx.take(v, x, batch_dims=1),
+        lambda x, v, where, temperature: rx.entmax_loss(x, x, where=where),
+        lambda x, v, **o: rx.gumbel_softmax_log_prob(x, x, **o),
+    ],
+)
+def test_a_call_is_one_compiled_computation(call):
+    traced = jax.make_jaxpr(lambda x, v, where: call(x, v, where=where, temperature=0.5))
+    assert [eqn.primitive.name for eqn in traced(LOGITS, VALUES, SOME_MASKED).eqns] == ["jit"]

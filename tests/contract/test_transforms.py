@@ -1,0 +1,110 @@
+"""Point 9 on one device: vmap, scan, checkpoint, forward mode and export."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checking import assert_close
+from contract_cases import COVERING, LOGITS, SOME_MASKED, VALUES, over
+from jax.experimental import checkify
+
+import jax_relax as rx
+
+KEY = jax.random.key(0)
+SHARED = {"logits": LOGITS, "values": VALUES, "temperature": np.float32(0.8)}
+FIXED = {"where": SOME_MASKED, "key": KEY}
+OTHER = {
+    "logits": LOGITS[::-1],
+    "values": VALUES[::-1],
+    "temperature": np.float32(1.7),
+    "where": ~np.eye(4, 8, 5, bool),
+    "key": jax.random.key(1),
+}
+
+
+def loss(case, inputs, fixed):
+    return jnp.sin(case(**inputs, **fixed)).sum()
+
+
+@over(COVERING)
+def test_mapping_over_any_argument_matches_a_loop(case):
+    """The gradient is taken outside, where a rule that mishandles batching goes wrong."""
+    plain = jax.jit(jax.value_and_grad(lambda inputs, fixed: loss(case, inputs, fixed)))
+    first = plain(SHARED, FIXED)
+
+    def vmapped(names):
+        def one(varying, inputs):
+            return loss(case, inputs | varying, {})
+
+        def total(inputs):
+            given = inputs | FIXED
+            pairs = {name: jnp.stack([given[name], OTHER[name]]) for name in names}
+            return jax.vmap(one, (0, None))(pairs, given).sum()
+
+        return jax.jit(jax.value_and_grad(total))(SHARED)
+
+    # The hard value ignores the temperature, and the relaxation may ignore the key.
+    for names in ["temperature"], ["key", "values"], ["logits", "where"]:
+        swapped = {name: OTHER[name] for name in names}
+        value, gradients = plain(
+            *({k: swapped.get(k, v) for k, v in d.items()} for d in (SHARED, FIXED))
+        )
+        gradients = {k: 0 * g if k in names else g for k, g in gradients.items()}
+        assert_close(vmapped(names), jax.tree.map(jnp.add, first, (value, gradients)), 1e-4)
+
+
+@over(COVERING)
+def test_scan_checkpoint_and_forward_mode_agree(case):
+    def scanned(inputs):
+        step = jax.checkpoint(lambda total, _: (total + loss(case, inputs, FIXED) / 2, None))
+        return jax.lax.scan(step, jnp.float32(0), length=2)[0]
+
+    def forward(inputs):
+        return loss(case, inputs, FIXED | {"forward_mode": True})
+
+    @jax.jit
+    def both_ways(inputs):
+        direction = {name: OTHER[name] for name in inputs}
+        return jax.value_and_grad(forward)(inputs), jax.jvp(forward, (inputs,), (direction,))[1]
+
+    value, gradients = jax.jit(jax.value_and_grad(scanned))(SHARED)
+    slope = sum(np.vdot(gradients[name], OTHER[name]) for name in SHARED)
+    assert_close(both_ways(SHARED), ((value, gradients), slope), 1e-4)
+
+
+@over(COVERING)
+def test_the_default_is_a_custom_vjp(case):
+    with pytest.raises(TypeError, match="custom_vjp"):
+        jax.jit(jax.jacfwd(lambda x: case(x, VALUES))).lower(LOGITS)
+
+
+@over(COVERING)
+def test_exports_for_cuda_and_tpu_without_callbacks(case):
+    step = jax.jit(jax.value_and_grad(lambda inputs: loss(case, inputs, FIXED)))
+    exported = jax.export.export(step, platforms=["cuda", "tpu"])(SHARED)
+    assert exported.platforms == ("cuda", "tpu")
+    assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
+
+
+def test_exports_with_a_symbolic_batch():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
+
+    def choose(logits):
+        return rx.gather(VALUES[0], logits, batch_dims=0, method="sparsemax", hard=False)
+
+    assert_close(jax.export.export(jax.jit(choose))(shape).call(LOGITS), choose(LOGITS))
+
+
+def test_the_solver_passes_through_checkify_of_vmap():
+    error, weights = checkify.checkify(jax.vmap(rx.sparsemax))(jnp.asarray(LOGITS))
+    assert error.get() is None
+    assert_close(weights, rx.sparsemax(LOGITS))
+
+
+def test_only_public_jax_is_used():
+    sources = list(Path(rx.__file__).parent.rglob("*.py"))
+    assert sources
+    assert not [path for path in sources if re.search(r"(jax|flax)\._src", path.read_text())]

@@ -1,0 +1,89 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import oracles
+import pytest
+from checking import assert_close, compiled_ops
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import jax_relax as rx
+
+COTANGENT = oracles.normal(1, 12)
+
+
+@pytest.mark.parametrize("classes", [2, 17, 300])
+def test_sparsemax_matches_optax(classes):
+    logits, cotangent = oracles.normal(0, 2, 20, classes) / 3
+    ours, pullback = jax.vjp(rx.sparsemax, logits)
+    theirs, their_pullback = jax.vjp(jax.vmap(optax.projections.projection_simplex), logits)
+    assert_close((ours, pullback(cotangent)), (theirs, their_pullback(cotangent)))
+
+
+@given(
+    logits=arrays(np.float32, 40, elements=st.floats(-3, 3, width=32, allow_subnormal=False)),
+    alpha=st.floats(1, 2, width=32),
+    k=st.sampled_from([1, 3, 39]),
+)
+def test_the_solver_finds_the_threshold_of_any_row(logits, alpha, k):
+    weights = rx.k_hot(logits, k, method=rx.Entmax(np.float32(alpha)), hard=False)
+    assert_close(weights, oracles.entmax(logits, alpha, k), 1e-5 * np.sqrt(k))
+
+
+@pytest.mark.parametrize("function", [rx.sparsemax, rx.entmax, lambda x: rx.entmax(x, alpha=1.2)])
+def test_nothing_is_sorted(function):
+    assert "sort" not in compiled_ops(jax.grad(lambda x: function(x)[0, 0]), jnp.zeros((4, 300)))
+
+
+@pytest.mark.parametrize("alpha", [1.0, 1.000001, 1.001, 1.1, 1.25, 1.5, 1.8, 2.0, 2.5, 3.0])
+def test_entmax_value_and_gradients_match_a_float64_solver(alpha):
+    logits, alpha = oracles.normal(0, 12) / 4, np.float32(alpha)
+    weights, pullback = jax.vjp(
+        lambda x, alpha, t: rx.entmax(x, alpha=alpha, temperature=t), logits, alpha, np.float32(1)
+    )
+
+    def loss(x=logits, alpha=alpha, temperature=1):
+        return oracles.entmax(np.float64(x) / temperature, alpha) @ COTANGENT
+
+    # One-sided, since alpha cannot go below 1.
+    at = [loss(alpha=np.float64(alpha) + n * 1e-5) for n in range(3)]
+    expected = (
+        oracles.gradient(loss, logits),
+        (4 * at[1] - 3 * at[0] - at[2]) / 2e-5,
+        oracles.gradient(lambda t: loss(temperature=t), 1),
+    )
+    assert_close(weights, oracles.entmax(logits, alpha), 1e-6)
+    assert_close(pullback(COTANGENT), expected, 2e-5)
+
+
+@pytest.mark.parametrize("alpha", [2.5, 3.0])
+def test_entmax_error_above_alpha_two(alpha):
+    logits = oracles.normal(0, 4, 50_000) * np.float32([[1], [0.05], [1e-3], [1e-5]])
+    error = np.float64(rx.entmax(logits, alpha=alpha)) - oracles.entmax(logits, alpha)
+    assert np.abs(error).sum(axis=-1).max() < 1e-5
+
+
+def test_alpha_per_head():
+    logits, alphas = oracles.normal(0, 2, 4, 3, 12), np.float32([1, 1.2, 2, 2.6])
+
+    def loss(alpha):
+        weights = rx.entmax(logits, alpha=alpha[:, None, None])
+        return (weights * COTANGENT).sum(), weights
+
+    def reference(alphas):
+        return np.stack([oracles.entmax(logits[:, h], a) for h, a in enumerate(alphas)], axis=1)
+
+    gradient, weights = jax.grad(loss, has_aux=True)(alphas)
+    assert_close(weights, reference(alphas))
+    assert_close(
+        gradient, oracles.gradient(lambda a: (reference(a) * COTANGENT).sum(), alphas), 1e-4
+    )
+
+
+def test_a_row_does_not_depend_on_its_neighbours_in_the_batch():
+    easy, slow = oracles.normal(0, 300), -(np.arange(300, dtype=np.float32) ** 0.25) / 20
+    assert_close(
+        rx.sparsemax(np.stack([easy, easy]))[0], rx.sparsemax(np.stack([easy, slow]))[0], 0
+    )

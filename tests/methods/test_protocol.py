@@ -1,0 +1,61 @@
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from checking import assert_close, assert_follows
+from contract_cases import METHODS
+
+import jax_relax as rx
+
+
+def test_different_methods_never_share_a_pytree_structure():
+    """If they did, a jit cache could run one in place of the other."""
+    methods = [m for name, m in METHODS.items() if name != "entmax15"]
+    for a, b in itertools.combinations([*methods, rx.GumbelRao(3)], 2):
+        assert jax.tree.structure(a) != jax.tree.structure(b)
+
+
+def test_a_method_is_a_pytree_of_its_learnable_fields():
+    paths = jax.tree.leaves_with_path((rx.Gumbel(rx.Entmax(1.2)), rx.Perturbed(5)))
+    assert [(jax.tree_util.keystr(path), leaf) for path, leaf in paths] == [("[0].base.alpha", 1.2)]
+    assert jax.tree.map(lambda x: 2 * x, rx.Gumbel(rx.Entmax(1.0))) == rx.Gumbel(rx.Entmax(2.0))
+
+
+def test_without_noise_is_deterministic():
+    assert not any(method.without_noise().needs_key for method in METHODS.values())
+    assert rx.Gumbel(rx.Entmax(1.2)).without_noise() == rx.Entmax(1.2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Explore(rx.Method):
+    """Picks uniformly at random among the unmasked classes with probability `epsilon`."""
+
+    epsilon: float = 0.3
+    needs_key = True
+
+    def __post_init__(self):
+        assert self.epsilon > 0
+
+    def choose(self, rows):
+        return jax.random.categorical(rows.key, jnp.log(self._mix(rows, rows.scores == 0)))[
+            ..., None
+        ]
+
+    def weights(self, rows):
+        return self._mix(rows, rx.Softmax().weights(rows))
+
+    def _mix(self, rows, greedy):
+        uniform = jax.nn.softmax(jnp.where(rows.logits > -jnp.inf, 0.0, -jnp.inf))
+        return (1 - self.epsilon) * greedy + self.epsilon * uniform
+
+
+def test_a_users_sampler_with_a_learned_field():
+    logits = np.tile(np.float32([0, 9, -np.inf]), (5000, 1))
+
+    def frequencies(method):
+        return rx.one_hot(logits, method=method, key=jax.random.key(0)).mean(axis=0)
+
+    assert_follows(5000 * frequencies(Explore()), [0.15, 0.85, 0])
+    assert_close(jax.grad(lambda method: frequencies(method)[1])(Explore()).epsilon, -0.5, 1e-3)

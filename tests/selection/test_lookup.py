@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close, assert_follows, temporary_bytes
+from oracles import normal
+
+import jax_relax as rx
+
+KEY = jax.random.key(0)
+QUERIES, KEYS, VALUES = normal(0, 2, 5, 4), normal(1, 9, 4), normal(2, 9, 3)
+
+
+def scores(queries, keys, score):
+    queries = queries[..., None, :]
+    return (queries * keys if score == "dot" else -((queries - keys) ** 2)).sum(axis=-1)
+
+
+def with_gradients(f, *args):
+    gradient = jax.grad(lambda args: jnp.sin(f(*args)).sum())
+    return jax.jit(lambda args: (f(*args), gradient(args)))(args)
+
+
+@pytest.mark.parametrize("hard", [True, False])
+@pytest.mark.parametrize(("score", "method"), [("dot", "sparsemax"), ("l2", "softmax")])
+def test_equals_gather_on_the_dense_scores(score, method, hard):
+    where, temperature = normal(3, 2, 1, 9) > -0.5, np.linspace(1, 3, 5, dtype="f4")[:, None]
+    options = {"method": method, "hard": hard, "where": where}
+
+    def streamed(q, k, v, t):
+        return rx.lookup(q, k, v, score=score, chunk_size=4, temperature=t, **options)
+
+    def dense(q, k, v, t):
+        return rx.gather(v, scores(q, k, score), temperature=t, **options)
+
+    args = QUERIES, KEYS, VALUES, temperature
+    assert_close(with_gradients(streamed, *args), with_gradients(dense, *args), 1e-4)
+
+
+@pytest.mark.parametrize("hard", [True, False])
+def test_the_keys_are_the_default_values_at_second_order_too(hard):
+    def curvature(f):
+        first = jax.grad(lambda k: jnp.sin(f(k)).sum())
+        return with_gradients(first, KEYS)
+
+    assert_close(
+        curvature(lambda k: rx.lookup(QUERIES, k, score="l2", hard=hard)),
+        curvature(lambda k: rx.gather(k, scores(QUERIES, k, "l2"), hard=hard)),
+        1e-3,
+    )
+
+
+def test_alpha_per_query():
+    method = rx.Entmax(np.float32([1.2, 1.8])[:, None, None])
+    dense = rx.gather(KEYS, scores(QUERIES, KEYS, "dot"), method=method, hard=False)
+    assert_close(rx.lookup(QUERIES, KEYS, method=method, hard=False), dense)
+
+
+@pytest.mark.parametrize("hard", [True, False])
+def test_masked_keys_and_queries_may_hold_nan(hard):
+    live_keys, live_queries = np.arange(9) % 3 > 0, np.arange(5) > 0
+    where = live_queries[:, None] & live_keys
+
+    @jax.jit
+    def run(junk):
+        padded = (
+            jnp.where(keep[:, None], x, junk)
+            for keep, x in [(live_queries, QUERIES[0]), (live_keys, KEYS), (live_keys, VALUES)]
+        )
+        return with_gradients(lambda *a: rx.lookup(*a, score="l2", where=where, hard=hard), *padded)
+
+    for junk in np.nan, np.inf, 1e30:
+        assert_close(run(junk), run(0.0))
+
+
+def test_a_nan_query_spoils_its_own_row_alone():
+    queries = QUERIES[0].copy()
+    queries[2, 0] = np.nan
+    floats, ids = rx.lookup(queries, KEYS, (VALUES, np.arange(1, 10)))
+    assert_close(np.isnan(floats).all(axis=-1), np.arange(5) == 2, 0)
+    assert_close(ids == 0, np.arange(5) == 2, 0)
+
+
+def test_l2_is_accurate_at_a_shared_offset_and_beside_a_stray_key():
+    queries, keys = QUERIES + 1e4, np.vstack([KEYS + 1e4, np.full((1, 4), -1e7, "f4")])
+    expected = oracles.softmax(scores(np.float64(queries), np.float64(keys), "l2"))
+    assert_close(rx.lookup(queries, keys, np.eye(10), score="l2", hard=False), expected)
+
+
+@pytest.mark.parametrize("method", ["gumbel_softmax", "reinmax"])
+def test_samples_follow_the_scores_whatever_the_chunk_size(method):
+    queries = np.tile(QUERIES[0, 0], (5000, 1))
+    default, chunked = (
+        rx.lookup(queries, KEYS, np.arange(9), method=method, key=KEY, chunk_size=size)
+        for size in (None, 77)
+    )
+    assert_close(default, chunked, 0)
+    assert_follows(np.bincount(default, minlength=9), oracles.softmax(KEYS @ QUERIES[0, 0]))
+
+
+@pytest.mark.parametrize("hard", [True, False])
+@pytest.mark.parametrize("score", ["dot", "l2"])
+def test_the_gradient_of_an_8_gib_score_matrix_needs_256_mib(score, hard):
+    table = jax.ShapeDtypeStruct((262_144, 64), jnp.float32)
+    inputs = jax.ShapeDtypeStruct((8192, 64), jnp.float32), table, table
+    gradient = jax.grad(lambda args: jnp.sin(rx.lookup(*args, score=score, hard=hard)).sum())
+    assert temporary_bytes(gradient, inputs) <= 256 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"keys": KEYS[:, :3]}, r"keys \[N, D\], got shapes \(2, 5, 4\) and \(9, 3\)"),
+        ({"keys": KEYS[None]}, "For a batch of tables, vmap"),
+        ({"values": VALUES[:8]}, r"one row per key.*\(8, 3\).*\(9, 4\)"),
+        ({"score": "cosine"}, "score must be 'dot' or 'l2', got 'cosine'"),
+        ({"chunk_size": 0}, "chunk_size must be at least 1"),
+        ({"where": np.ones((5, 9), bool)}, r"where of shape \(5, 9\) is ambiguous"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    with pytest.raises(ValueError, match=message):
+        rx.lookup(**{"queries": QUERIES, "keys": KEYS} | changes)
