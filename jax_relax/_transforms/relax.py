@@ -14,8 +14,8 @@ from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import check_flag, check_temperature, working_dtype
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
-from jax_relax._transforms.program.graph import Value, is_traced
-from jax_relax._transforms.program.tracing import Trace, check_function, trace, values_in
+from jax_relax._transforms.program.graph import Value
+from jax_relax._transforms.program.tracing import Trace, check_function, is_traced, trace, values_in
 from jax_relax._transforms.relaxation.facts import Lost, Role
 from jax_relax._transforms.relaxation.interpreter import Interpreter
 from jax_relax._transforms.relaxation.refusal import refusal

@@ -70,6 +70,10 @@ _KNOWN = {
     **_COMPARISONS,
 }
 
+_DISCRETE_SAMPLERS = frozenset(
+    {"categorical", "choice", "bernoulli", "binomial", "multinomial", "geometric", "poisson"}
+)
+
 # These return floats. Any other primitive blocks a gradient by returning integers or booleans.
 ZERO_DERIVATIVE = frozenset({*_ROUNDING, "stop_gradient", "bitcast_convert_type"})
 
@@ -90,7 +94,7 @@ class Blocker:
         operation, kind, mend = _KNOWN.get(step.name, (step.name, Kind.THRESHOLD, _OTHER))
         if step.name == "convert_element_type" and step.outputs[0].aval.dtype == bool:
             operation, mend = "cast to bool", _COMPARISON
-        if place.sampler and kind is not Kind.MEANT:
+        if place.sampler in _DISCRETE_SAMPLERS and kind is not Kind.MEANT:
             operation, kind, mend = f"sampling (jax.random.{place.sampler})", Kind.CHOICE, _SAMPLE
         # Our own functions pair each discrete step with a relaxation.
         return cls(operation, place, Kind.MEANT if place.ours else kind, mend)

@@ -6,7 +6,7 @@ and merged as a graph, without importing Flax: whoever holds one has imported it
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -24,7 +24,7 @@ class Arguments:
     """A sequence of pytrees, in which any leaf may be an NNX object."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
-        self._nnx: Any = sys.modules.get("flax.nnx")
+        self._nnx = cast(Any, sys.modules.get("flax.nnx"))
         keyed, self._structure = jax.tree.flatten_with_path(arguments, is_leaf=self._is_object)
         items = [Leaf(path[0].idx, jax.tree_util.keystr(path[1:]), item) for path, item in keyed]
         self._is_object_at = [self._is_object(item.value) for item in items]
@@ -37,10 +37,9 @@ class Arguments:
 
     def rebuild(self, values: Sequence[Any]) -> tuple[Sequence[Any], list[Any]]:
         """The arguments with `values` as their leaves, and the copies of NNX objects among them."""
-        count, copies = self._is_object_at.count(False), []
+        copies = []
         if self._objects:
-            state = jax.tree.unflatten(jax.tree.structure(self._state), values[count:])
-            copies = self._nnx.merge(self._graph, state, copy=True)
+            copies = self._nnx.merge(self._graph, self._state_from(values), copy=True)
         plain, objects = iter(values), iter(copies)
         items = [next(objects if is_object else plain) for is_object in self._is_object_at]
         return jax.tree.unflatten(self._structure, items), copies
@@ -49,14 +48,11 @@ class Arguments:
         """The variables of `copies` that no longer hold the `values` they were built with."""
         if not copies:
             return {}
-        given = jax.tree.unflatten(
-            jax.tree.structure(self._state), values[self._is_object_at.count(False) :]
-        )
 
         def contents(variable: Any) -> list[int]:
             return list(map(id, jax.tree.leaves(variable)))
 
-        before = dict(self._nnx.to_flat_state(given))
+        before = dict(self._nnx.to_flat_state(self._state_from(values)))
         after = self._nnx.to_flat_state(self._nnx.state(copies))
         return {path: new for path, new in after if contents(new) != contents(before.get(path))}
 
@@ -67,6 +63,10 @@ class Arguments:
 
     def _is_object(self, x: Any) -> bool:
         return self._nnx is not None and isinstance(x, self._nnx.Pytree | self._nnx.Variable)
+
+    def _state_from(self, values: Sequence[Any]) -> Any:
+        plain = self._is_object_at.count(False)
+        return jax.tree.unflatten(jax.tree.structure(self._state), values[plain:])
 
     def _state_leaves(self, owners: list[Leaf]) -> list[Leaf]:
         nnx, leaves = self._nnx, []

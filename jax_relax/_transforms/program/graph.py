@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
@@ -157,7 +156,7 @@ class Program:
             case "while":
                 return self._while(step)
         self.steps.append(step)
-        if step.name in _REF_WRITES:
+        if step.name in _REF_WRITES:  # Whoever reads the ref depends on what was written.
             ref, *written = step.inputs
             self.steps.append(Step("write", step.eqn, step.parent, step.traceback, written, [ref]))
         return [Value(var.aval, step) for var in step.eqn.outvars]
@@ -222,11 +221,6 @@ def carry_span(scan: Step) -> tuple[int, int]:
     body = scan.params["jaxpr"]
     stop = unscanned(scan.eqn.invars, body.invars)
     return stop - unscanned(scan.eqn.outvars, body.outvars), stop
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf is under a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _feed_back(carry: list[Value], updated: list[Value]) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_relax._transforms.program.arguments import Arguments, Leaf
 from jax_relax._transforms.program.graph import Program, Value
@@ -41,13 +43,14 @@ def trace(
     function, receiver = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (_call, fn)
     arguments = Arguments([*args, kwargs, receiver])
     chosen = [n for n, leaf in enumerate(arguments.leaves) if is_input(leaf)]
+    given = [leaf.value for leaf in arguments.leaves]
     returned: list[Any] = []
     structure: Any = None
 
     def flat_call(*inputs: Any) -> list[Any]:
         nonlocal returned, structure
         replaced = dict(zip(chosen, inputs, strict=True))
-        values = [replaced.get(n, leaf.value) for n, leaf in enumerate(arguments.leaves)]
+        values = [replaced.get(n, value) for n, value in enumerate(given)]
         (*args, kwargs, receiver), copies = arguments.rebuild(values)
         result = function(receiver, *args, **kwargs)
         leaves, structure = jax.tree.flatten((result, arguments.changes(copies, values)))
@@ -55,7 +58,13 @@ def trace(
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     inputs = [arguments.leaves[n] for n in chosen]
-    program = Program(jax.make_jaxpr(flat_call)(*(leaf.value for leaf in inputs)))
+    examples = [leaf.value for leaf in inputs]
+    try:
+        program = Program(jax.make_jaxpr(flat_call)(*examples))
+    except jax.errors.TracerArrayConversionError:
+        # A NumPy array cannot be indexed by a tracer. As a JAX array it can, and is still concrete.
+        given = list(map(_on_device, given))
+        program = Program(jax.make_jaxpr(flat_call)(*examples))
     outputs = iter(program.main.outputs)
     result, changes = jax.tree.unflatten(
         structure, [next(outputs) if leaf is None else leaf for leaf in returned]
@@ -68,6 +77,11 @@ def values_in(tree: Any) -> list[Value]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Value)]
 
 
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is under a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def check_function(transform: str, fn: Any) -> None:
     """Refuses the result of a call in place of the function."""
     if not callable(fn):
@@ -75,6 +89,13 @@ def check_function(transform: str, fn: Any) -> None:
             f"fn must be a function, got {type(fn).__name__}. "
             f"Pass {transform} the function itself, not its result."
         )
+
+
+def _on_device(x: Any) -> Any:
+    if not isinstance(x, np.ndarray) or x.dtype.kind in "OSU":
+        return x
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(x)
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

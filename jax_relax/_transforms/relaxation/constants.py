@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_relax._transforms.program.graph import Step, Value, is_traced
+from jax_relax._transforms.program.graph import Step, Value
+from jax_relax._transforms.program.tracing import is_traced
 
 # The integer and boolean primitives with which indexing wraps, clips and checks an index.
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {

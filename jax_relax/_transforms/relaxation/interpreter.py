@@ -73,20 +73,23 @@ class Interpreter:
 
     def _with_gradient(self, step: Step, use: Use, result: Array) -> Array:
         given = {value: self.shadows[value] for value in use.operands}
+        forward_mode = self.relaxation.forward_mode
         if use.role is Role.CAST:
             return self._cast(result, step.inputs[0])
         if use.role is Role.BLEND:
-            flags, *cases = step.inputs
-            arrays = [jnp.asarray(self.arrays[case]) for case in cases]
-            return self.relaxation.attach(result, shadows.blend_change, given[flags], *arrays)
+            cases = self._operands(step)[1:]
+            return shadows.blend(result, given[step.inputs[0]], *cases, forward_mode=forward_mode)
         if read := Read.of(step):
-            return read.with_gradient(result, self.arrays, given, self.relaxation)
+            return read.with_gradient(result, self.arrays, given, forward_mode)
         return result
 
     def _cast(self, result: Array, operand: Value) -> Array:
-        is_flags = isinstance(self.plan.facts[operand], Flags)
-        change = shadows.flag_change if is_flags else shadows.index_change
-        return self.relaxation.attach(result, change, self.shadows[operand])
+        return shadows.cast(
+            result,
+            self.shadows[operand],
+            is_flags=isinstance(self.plan.facts[operand], Flags),
+            forward_mode=self.relaxation.forward_mode,
+        )
 
     def _shadows(self, step: Step, use: Use) -> list[Array]:
         if use.role is Role.CHOOSE:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +15,7 @@ from jax_relax._core import rules
 from jax_relax._selection.readout import Table, steer
 from jax_relax._transforms.program.graph import Step, Value
 from jax_relax._transforms.relaxation import constants
-from jax_relax._transforms.relaxation.shadows import Relaxation
+from jax_relax._transforms.relaxation.shadows import attach
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Read:
         result: Array,
         arrays: Mapping[Value, Array],
         shadows: Mapping[Value, Array],
-        relaxation: Relaxation,
+        forward_mode: bool,
     ) -> Array:
         """The step's `result`, with a gradient for the starts that have `shadows`."""
         if result.size == 0:
@@ -85,8 +86,7 @@ class Read:
                 rows = steered(
                     self._windows(operand, others, aligned, sizes), others, chosen[:count]
                 )
-                change = functools.partial(_change, dim=dim, forward_mode=relaxation.forward_mode)
-                windows = relaxation.attach(windows, change, rows, shadow)
+                windows = _steer(windows, rows, shadow, dim=dim, forward_mode=forward_mode)
             return windows
 
         trailing = range(rank, result.ndim)
@@ -149,14 +149,19 @@ def _columns(indices: Value, step: Step) -> list[Value]:
     return source.inputs if is_joined else [indices]
 
 
-def _change(rows: Array, shadow: Array, *, dim: int, forward_mode: bool) -> Array:
-    """Zero, with the derivatives of `shadow @ rows` along axis `dim` of the windows."""
+@functools.partial(jax.jit, static_argnames=("dim", "forward_mode"))
+def _steer(windows: Array, rows: Array, shadow: Array, *, dim: int, forward_mode: bool) -> Array:
+    """Gives the windows the derivatives of `shadow @ rows`, a product along their axis `dim`."""
     rank = shadow.ndim - 1
     batch = [axis for axis in range(rank) if rows.shape[axis] != 1]
     order = [*batch, *(axis for axis in range(rank) if axis not in batch), rank]
-    sizes = [1 if d == dim else size for d, size in enumerate(rows.shape[rank:])]
-    rows = jnp.moveaxis(rules.skip_cotangent(rows, forward_mode=forward_mode), rank + dim, rank)
-    rows = rows.reshape(*(rows.shape[axis] for axis in batch), shadow.shape[-1], math.prod(sizes))
-    weights = shadow.transpose(order)
-    change = steer(Table.of(rows), weights, weights > 0)
-    return change.transpose(np.argsort(order).tolist()).reshape(*shadow.shape[:-1], *sizes)
+    batch_shape, features = [rows.shape[axis] for axis in batch], math.prod(windows.shape[rank:])
+
+    def change(rows: Array, shadow: Array) -> Array:
+        rows = jnp.moveaxis(rules.skip_cotangent(rows, forward_mode=forward_mode), rank + dim, rank)
+        table = Table.of(rows.reshape(*batch_shape, shadow.shape[-1], features))
+        weights = shadow.transpose(order)
+        product = steer(table, weights, weights > 0)
+        return product.transpose(np.argsort(order).tolist()).reshape(windows.shape)
+
+    return attach(windows, change, rows, shadow, forward_mode=forward_mode)

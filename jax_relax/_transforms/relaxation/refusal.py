@@ -29,7 +29,7 @@ def refusal(lost: Lost) -> ValueError:
     return ValueError(
         f"relax cannot give the {lost.choice.name} at {choice} a gradient through its use at "
         f"{use}: {cause}.\n{''.join(map(_quote, dict.fromkeys([choice, use])))}"
-        f"{mend}. If this use should have no gradient, give it an index of its own: "
+        f"{mend}.\nIf this use should have no gradient, give it an index of its own: "
         f"jnp.{lost.choice.name}(jax.lax.stop_gradient(scores))."
     )
 
@@ -54,7 +54,7 @@ def _explain(step: Step) -> tuple[str, str]:
         return "the choice acts as a mask", f"Multiply by {_ONE_HOT} instead"
     return (
         f"'{step.name.removeprefix('link:')}' is applied to it while it is an integer or boolean",
-        f"Cast it to a float first, or call {_EXPLICIT}; with a tuple axis, that gives coordinates",
+        f"Call {_EXPLICIT}, which gives a float index, or coordinates for a tuple axis",
     )
 
 

@@ -6,6 +6,7 @@ no choice made has a shadow of zeros.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,35 +39,48 @@ class Relaxation:
             temperature=self.temperature,
             forward_mode=self.forward_mode,
         )
-        visible = (scores > -jnp.inf).astype(self.dtype)
-        return jnp.moveaxis(rules.stand_in(visible, weights), axis, -1)
-
-    def attach(self, value: Array, change: Callable[..., Array], *args: Any) -> Array:
-        """Exactly `value`, with the derivatives of `change(*args)`, which is zero, added."""
-        rule = rules.register_hard(
-            lambda value, *_: value,
-            lambda value, *args: value + change(*args).astype(value.dtype),
-            forward_mode=self.forward_mode,
-        )
-        return rule(value, *args)
+        return _shadow_of(weights, scores, axis)
 
 
-def index_change(shadow: Array) -> Array:
-    """Zero, with the derivatives of the expected index."""
-    return jnp.sum(rules.variation(shadow) * class_ids(shadow).astype(shadow.dtype), axis=-1)
+@functools.partial(jax.jit, static_argnums=2)
+def _shadow_of(weights: Array, scores: Array, axis: int) -> Array:
+    visible = (scores > -jnp.inf).astype(weights.dtype)
+    return jnp.moveaxis(rules.stand_in(visible, weights), axis, -1)
 
 
-def flag_change(shadow: Array) -> Array:
-    """Zero, with the derivatives of the flags."""
-    return rules.variation(shadow)[..., 0]
+def attach(value: Array, change: Callable[..., Array], *args: Any, forward_mode: bool) -> Array:
+    """Exactly `value`, with the derivatives of `change(*args)`, which is zero, added."""
+    rule = rules.register_hard(
+        lambda value, *_: value,
+        lambda value, *args: value + change(*args).astype(value.dtype),
+        forward_mode=forward_mode,
+    )
+    return rule(value, *args)
 
 
-def blend_change(shadow: Array, unset: Array, chosen: Array) -> Array:
-    """Zero, with the derivatives of `flags * (chosen - unset)` that pass through the flags."""
-    gap = chosen - unset
-    return flag_change(shadow).astype(gap.dtype) * jnp.where(jnp.isfinite(gap), gap, 0)
+@functools.partial(jax.jit, static_argnames=("is_flags", "forward_mode"))
+def cast(value: Array, shadow: Array, *, is_flags: bool, forward_mode: bool) -> Array:
+    """Gives an index or flags, cast to float, the derivatives of their expected value."""
+
+    def change(shadow: Array) -> Array:
+        worth = 1 if is_flags else class_ids(shadow).astype(shadow.dtype)
+        return jnp.sum(rules.variation(shadow) * worth, axis=-1)
+
+    return attach(value, change, shadow, forward_mode=forward_mode)
 
 
+@functools.partial(jax.jit, static_argnames="forward_mode")
+def blend(value: Array, shadow: Array, unset: Array, chosen: Array, *, forward_mode: bool) -> Array:
+    """Gives `where(flags, chosen, unset)` the derivatives of `unset + flags * (chosen - unset)`."""
+
+    def change(shadow: Array, gap: Array) -> Array:
+        flags = rules.variation(shadow)[..., 0].astype(gap.dtype)
+        return flags * jnp.where(jnp.isfinite(gap), gap, 0)
+
+    return attach(value, change, shadow, chosen - unset, forward_mode=forward_mode)
+
+
+@functools.partial(jax.jit, static_argnums=2)
 def compared(shadow: Array, other: Array, axis: int) -> Array:
     """The shadow of `index == other`, which is zero unless `other` is a range along `axis`."""
     shadow = jnp.expand_dims(shadow, range(other.ndim + 1 - shadow.ndim))

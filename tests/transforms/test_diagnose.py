@@ -1,0 +1,317 @@
+"""`diagnose` names the inputs that get no gradient, and the line that is to blame."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+from transforms.choice_stories import STORIES, normal, place_of, quick_jit
+
+import jax_relax as rx
+
+PARAMS = {"s": normal(0, 5), "u": normal(1, 5)}
+KEY, ONES = jax.random.key(0), jax.nn.initializers.ones
+
+
+def diagnose(fn):
+    return rx.diagnose(lambda p: fn(p["s"], p["u"]), PARAMS)
+
+
+def starved(loss, params, *data):
+    """The oracle: the paths whose gradient JAX finds to be zero."""
+    gradients = jax.tree.leaves_with_path(quick_jit(jax.grad(loss))(params, *data))
+    return [jax.tree_util.keystr(path) for path, gradient in gradients if not np.any(gradient)]
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_the_stories(name):
+    loss, params, data, cut_off = STORIES[name]
+    report = rx.diagnose(loss, params, *data)
+    assert report.cut_off == cut_off == starved(loss, params, *data)
+    assert f"argmax at {place_of(loss, 'jnp.argmax')}\n" in str(report)
+    for mended in rx.relax(loss), functools.partial(loss, by_hand=True):
+        assert len(rx.diagnose(mended, params, *data).live) == len(params)
+
+
+def no_gradient_for_first(rule):
+    product = jax.custom_vjp(jnp.multiply)
+    product.defvjp(lambda s, u: (s * u, s), lambda s, g: (rule(s), g * s))
+    return product
+
+
+@jax.custom_jvp
+def with_index(x):
+    return x, jnp.argmax(x)
+
+
+with_index.defjvp(lambda x, t: (with_index(*x), (t[0], np.zeros((), jax.dtypes.float0))))
+
+BLOCKERS = [
+    ("argmax", "rx.gather", lambda s, u: u[jnp.argmax(s)]),
+    ("argmin", "rx.argmin", lambda s, u: u * s.argmin()),
+    ("top_k indices", "rx.gather_top_k", lambda s, u: u[lax.top_k(s, 2)[1]]),
+    ("sort indices", "rx.gather_top_k", lambda s, u: u[jnp.argsort(s)[:2]]),
+    ("sort indices", "rx.k_hot", lambda s, u: lax.sort_key_val(s, u)[1][:2]),
+    ("sampling (jax.random.categorical)", "gumbel", lambda s, u: u[jax.random.categorical(KEY, s)]),
+    ("sampling (jax.random.bernoulli)", "gumbel", lambda s, u: u * jax.random.bernoulli(KEY, s**2)),
+    ("sampling (jax.random.choice)", "gumbel", lambda s, u: jax.random.choice(KEY, u, p=s**2)),
+    ("comparison (>)", "rx.straight_through", lambda s, u: jnp.where(s > 0, u, -u)),
+    ("comparison (==)", "rx.one_hot", lambda s, u: u * (s == s.max())),
+    ("comparison (<)", "rx.straight_through", lambda s, u: lax.cond(s[0] < 0, jnp.sin, abs, u)),
+    ("round", "jnp.round", lambda s, u: u * jnp.round(9 * s)),
+    ("floor", "jnp.floor", lambda s, u: u * jnp.floor(9 * s)),
+    ("ceil", "jnp.ceil", lambda s, u: u * jnp.ceil(9 * s)),
+    ("sign", "jnp.sign", lambda s, u: u * jnp.sign(s)),
+    ("cast to integer", "rx.take", lambda s, u: u[s.astype(int)]),
+    ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(s)),
+    ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(jnp.round(9 * s))),
+    ("argmax", "rx.gather", lambda s, u: u[jnp.argmax(jax.nn.softmax(jax.nn.leaky_relu(s)))]),
+    ("custom derivative rule", "meant", lambda s, u: no_gradient_for_first(lambda _: None)(s, u)),
+    ("custom derivative rule", "meant", lambda s, u: no_gradient_for_first(jnp.zeros_like)(s, u)),
+]
+
+
+@pytest.mark.parametrize(("operation", "mend", "fn"), BLOCKERS, ids=[b[0] for b in BLOCKERS])
+def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
+    report = diagnose(fn)
+    assert report.cut_off == ["['s']"] == starved(lambda p: fn(p["s"], p["u"]).sum(), PARAMS)
+    assert report.live == ["['u']"]
+    (blocker,) = report.blockers["['s']"]
+    assert f"{operation} at test_diagnose.py:{fn.__code__.co_firstlineno}\n" in str(report)
+    assert mend in blocker.mend
+
+
+def pick(s, u):
+    return u[jnp.argmax(s)]
+
+
+def two_steps_late(s, u):
+    def step(carry, _):
+        return (jnp.argmax(s), carry[0]), u[carry[1]]
+
+    return lax.scan(step, (0, 0), length=4)[1]
+
+
+def in_shard_map(s, u):
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.shard_map(pick, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(s, u)
+
+
+def through_a_ref(s, u):
+    ref = jax.new_ref(jnp.zeros(()))
+    ref[...] = pick(s, u)
+    return ref[...]
+
+
+NESTINGS = {
+    "jit": (jax.jit(pick), pick),
+    "checkpoint": (jax.checkpoint(pick), pick),
+    "vmap": (lambda s, u: jax.vmap(pick)(s[None], u[None]), pick),
+    "scan": (lambda s, u: lax.scan(lambda c, _: (c + pick(s, u), c), 0.0, length=2)[1], pick),
+    "scan carry": (two_steps_late, two_steps_late),
+    "while_loop": (lambda s, u: lax.while_loop(lambda c: c < 1, lambda c: pick(s, u), 0.0), pick),
+    "cond": (lambda s, u: lax.cond(True, pick, lambda s, u: u[0], s, u), pick),
+    "shard_map": (in_shard_map, pick),
+    "ref": (through_a_ref, pick),
+    "before a custom rule": (lambda s, u: jax.nn.relu(pick(s, u)), pick),
+    "inside a custom rule": (lambda s, u: u[with_index(s)[1]], with_index.fun),
+}
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_it_sees_through(name):
+    fn, culprit = NESTINGS[name]
+    report = diagnose(fn)
+    assert (report.cut_off, report.live) == (["['s']"], ["['u']"])
+    assert f"argmax at {place_of(culprit, 'argmax')}\n" in str(report)
+
+
+def test_the_condition_of_a_while_loop_blocks():
+    report = diagnose(lambda s, u: lax.while_loop(lambda c: c < s[0], lambda c: c + u[0], 0.0))
+    assert (report.cut_off, report.live) == (["['s']"], ["['u']"])
+
+
+def test_a_cached_library_function_is_blamed_on_each_caller():
+    def twice(s, u):
+        first = jnp.argsort(s)
+        second = jnp.argsort(u)
+        return 1.0 * (first + second)
+
+    places = [str(blocker.place) for (blocker,) in diagnose(twice).blockers.values()]
+    assert places == [place_of(twice, "first ="), place_of(twice, "second =")]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda s, u: u,
+        lambda s, u: u + jnp.zeros_like(s),
+        lambda s, u: jax.jit(lambda s, u: (jnp.argmax(s), u))(s, u)[1],
+        lambda s, u: lax.scan(lambda c, _: (u, None), s, length=2)[0],
+        lambda s, u: lax.optimization_barrier((s, u))[1],
+    ],
+)
+def test_unused_inputs_are_listed_apart(fn):
+    report = diagnose(fn)
+    assert (report.cut_off, report.unused, report.live) == ([], ["['s']"], ["['u']"])
+    assert str(report) == "Unused: 1 of 2 float inputs do not influence the output.\n  ['s']"
+
+
+@pytest.mark.parametrize(
+    "blocked",
+    [pick, lambda s, u: jnp.sum(u * (s > 0)), lambda s, u: jnp.sum(u * jnp.round(s))],
+)
+def test_weight_decay_does_not_hide_a_blocker(blocked):
+    report = diagnose(lambda s, u: blocked(s, u) + 1e-4 * jnp.sum(s**2))
+    assert (report.cut_off, report.partly_blocked, report.live) == ([], ["['s']"], ["['u']"])
+    assert str(report).startswith("Partly blocked: 1 of 2")
+
+
+def test_what_is_returned_beside_the_loss_trains_nothing():
+    assert diagnose(lambda s, u: (pick(s, u), {"scores": s})).cut_off == ["['s']"]
+    assert diagnose(lambda s, u: (u.sum(), s.sum())).live == ["['s']", "['u']"]
+
+
+def test_an_integer_output_has_no_gradient():
+    assert diagnose(lambda s, u: jnp.argmax(s)).cut_off == ["['s']"]
+
+
+@rx.custom_gradient
+def rounded(x):
+    return jnp.round(x), lambda upstream: upstream
+
+
+HEALTHY = {
+    "accuracy as aux": lambda s, u: (s @ u, jnp.mean(jnp.argmax(s) == 1)),
+    "accuracy in a dict": lambda s, u: {"loss": s @ u, "right": 1.0 * (jnp.argmax(s) == 1)},
+    "predictions": lambda s, u: (s * u, jnp.argmax(s)),
+    "activations": lambda s, u: jax.nn.elu(s) + jax.nn.leaky_relu(u) + jax.nn.hard_tanh(s * u),
+    "a ReLU by hand": lambda s, u: s * (s > 0) + jnp.sign(u) * jnp.log1p(abs(u)),
+    "losses": lambda s, u: optax.huber_loss(s, u) + jax.nn.logsumexp(s) + jax.nn.softplus(u),
+    "sorted values": lambda s, u: jnp.sort(s)[:2] + lax.top_k(u, 2)[0] + jnp.median(s),
+    "interpolation": lambda s, u: jnp.interp(s, jnp.arange(5.0), u),
+    "reparameterised samples": lambda s, u: jax.random.triangular(KEY, -9, s, 9 + u),
+    "straight-through by hand": lambda s, u: u * (s + lax.stop_gradient(jnp.round(s) - s)),
+    "argmax": lambda s, u: rx.argmax(s) + rx.argmin(u, hard=False),
+    "one_hot": lambda s, u: rx.one_hot(s, temperature=u[0] ** 2),
+    "gather": lambda s, u: rx.gather(u, s, method="reinmax", key=KEY),
+    "soft gather": lambda s, u: rx.gather(u, s, hard=False, where=np.arange(5) > 0),
+    "forward mode": lambda s, u: rx.gather(u, s, forward_mode=True),
+    "k_hot": lambda s, u: u * rx.k_hot(s, 2, method="sparsemax"),
+    "gather_top_k": lambda s, u: rx.gather_top_k(u, s, 2),
+    "lookup": lambda s, u: rx.lookup(s[None], jnp.outer(u, u)),
+    "take": lambda s, u: rx.take(u, s),
+    "entmax": lambda s, u: rx.entmax(s, alpha=1 + u[0] ** 2),
+    "gumbel_softmax": lambda s, u: u * rx.gumbel_softmax(KEY, s, hard=True),
+    "sparsemax_loss": lambda s, u: rx.sparsemax_loss(s * u, 1),
+    "straight_through": lambda s, u: u * rx.straight_through(jnp.sign, jnp.tanh)(s),
+    "custom_gradient": lambda s, u: u * rounded(s),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_false_alarm(name):
+    assert str(diagnose(HEALTHY[name])) == "Every float input can receive a gradient (2 of 2)."
+
+
+def test_our_own_functions_hide_no_earlier_blocker():
+    def fn(s, u):
+        return rx.gather(u, u * jnp.sign(s))
+
+    (blocker,) = diagnose(fn).blockers["['s']"]
+    assert (blocker.operation, str(blocker.place)) == ("sign", place_of(fn, "sign"))
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        embed = nn.Embed(11, 8)
+        x = embed(tokens)
+        for _ in range(2):
+            attention = nn.MultiHeadAttention(2, dropout_rate=0.1, deterministic=False)
+            x += attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+            x += nn.Dense(8)(nn.gelu(nn.Dense(16)(nn.RMSNorm()(x))))
+        return optax.softmax_cross_entropy_with_integer_labels(embed.attend(x), tokens).mean()
+
+
+def test_a_linen_transformer_given_as_shapes_is_healthy():
+    tokens = jax.ShapeDtypeStruct((2, 6), jnp.int32)
+    params = jax.eval_shape(Transformer().init, KEY, tokens)
+    report = rx.diagnose(Transformer().apply, params, tokens, rngs={"dropout": KEY})
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
+    assert report.live == paths
+
+
+class Router(nnx.Module):
+    def __init__(self, rngs):
+        self.gates = nnx.List([nnx.Linear(5, 4, kernel_init=ONES, rngs=rngs)])
+        self.experts, self.norm = (
+            nnx.Embed(4, 3, embedding_init=ONES, rngs=rngs),
+            nnx.BatchNorm(3, rngs=rngs),
+        )
+        self.dropout, self.spare = nnx.Dropout(0.5, rngs=rngs), nnx.Param(jnp.zeros(1))
+        self.tied = self.experts
+
+    def __call__(self, x):
+        expert = self.gates[0](self.dropout(x)).argmax(-1)
+        return self.norm(self.tied(expert)).sum()
+
+
+def test_an_nnx_model_is_read_and_not_changed():
+    model = Router(nnx.Rngs(0))
+    report = rx.diagnose(lambda model, x: model(x), model, normal(0, 2, 5))
+    assert report.cut_off == ["gates[0].bias", "gates[0].kernel"]
+    assert report.unused == ["spare"]
+    assert report.live == ["experts.embedding", "norm.bias", "norm.scale"]
+    assert place_of(Router.__call__, "argmax") in str(report)
+    assert model.dropout.rngs.count[...] == 0
+
+
+def test_an_nnx_state_and_a_model_as_the_function():
+    model, x = Router(nnx.Rngs(0)), normal(0, 2, 5)
+    report = rx.diagnose(lambda state, graph: nnx.merge(graph, state)(x), *nnx.split(model)[::-1])
+    assert report.cut_off == ["['gates'][0]['bias']", "['gates'][0]['kernel']"]
+    assert rx.diagnose(model, x).cut_off == ["x"]
+
+
+def test_argnums_and_arguments_that_are_not_arrays():
+    def loss(params, scores, mode, scale=1.0, *, rows, fn=None):
+        return params["u"][:rows][jnp.argmax(scores * scale)] if mode == "hard" else fn(scores)
+
+    args = {"u": PARAMS["u"], "steps": 3}, PARAMS["s"], "hard", 2.0
+    assert rx.diagnose(loss, *args, rows=5).live == ["['u']"]
+    assert rx.diagnose(loss, *args, argnums=-3, rows=5).cut_off == ["scores"]
+    report = rx.diagnose(loss, *args, argnums=(0, 1, 3), rows=5, fn=abs)
+    assert (report.cut_off, report.live) == (["scores", "scale"], ["params['u']"])
+
+
+def test_the_function_is_not_run():
+    calls = []
+
+    def loss(s):
+        jax.debug.callback(calls.append, s)
+        return s.sum()
+
+    assert rx.diagnose(loss, PARAMS["s"]).live == ["s"]
+    jax.effects_barrier()
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("args", "argnums", "error", "message"),
+    [
+        ((abs, 1.0), 1, ValueError, "argnums=1 is out of range for 1 positional"),
+        ((abs,), 0, ValueError, "Pass the arguments after the function"),
+        ((abs, 1.0), "x", TypeError, "argnums must be an int"),
+        ((abs, np.arange(3)), 0, ValueError, "selects no float arrays"),
+        ((1.0, 1.0), 0, TypeError, "fn must be a function"),
+    ],
+)
+def test_bad_arguments(args, argnums, error, message):
+    with pytest.raises(error, match=message):
+        rx.diagnose(*args, argnums=argnums)

@@ -1,0 +1,321 @@
+"""What `relax` leaves alone, what it refuses, and the arguments that it accepts."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+from transforms.choice_stories import normal, place_of, quick_jit
+
+import jax_relax as rx
+
+N = 5
+SCORES, TABLE, LABELS = normal(0, N, N), jnp.asarray(normal(1, N, 3)), np.array([1, 0, 4, 2, 2])
+assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def best(scores):
+    return jnp.argmax(scores, axis=-1)
+
+
+def gradient_of_rows():
+    """The straight-through gradient of `TABLE[best(SCORES)].sum()`, in NumPy."""
+    soft, totals = np.exp(SCORES) / np.exp(SCORES).sum(-1, keepdims=True), np.asarray(TABLE).sum(-1)
+    return soft * (totals - (soft @ totals)[:, None])
+
+
+@jax.custom_vjp
+def own_rule(scores):
+    return TABLE[best(scores)]
+
+
+own_rule.defvjp(lambda s: (own_rule(s), s), lambda s, g: (7 * s,))
+
+
+def greedy_tokens(s):
+    def step(state):
+        return state[0] + 1, best(s[state[1]] + TABLE[state[1]].sum())
+
+    return lax.while_loop(lambda state: state[0] < 3, step, (0, 0))[1]
+
+
+LEFT_ALONE = {
+    "accuracy": lambda s: jnp.mean(best(s) == LABELS),
+    "error rate": lambda s: jnp.mean(best(s) != LABELS),
+    "accuracy against a range of the batch": lambda s: jnp.mean(best(s) == jnp.arange(N)),
+    "accuracy after arithmetic": lambda s: jnp.mean(best(s) // 2 == LABELS),
+    "accuracy of looked-up labels": lambda s: jnp.mean(jnp.asarray(LABELS)[best(s)] == 2),
+    "agreement of two choices": lambda s: jnp.mean(best(s)[:, None] == best(-s)),
+    "any of several labels": lambda s: (best(s)[:, None] == LABELS).any(-1).mean(),
+    "any of several traced labels": lambda s: (
+        (best(s)[:, None] == (s[0] > 0).astype(int)).any(-1).mean()
+    ),
+    "a range of another size": lambda s: jnp.sum(s[:, :2] * (best(s)[:, None] == jnp.arange(2))),
+    "stopped scores": lambda s: TABLE[best(lax.stop_gradient(s)) - 1].sum(),
+    "a stopped result": lambda s: lax.stop_gradient(TABLE[best(s) - 1]).sum(),
+    "integer scores": lambda s: TABLE[best(s > 0) - 1].sum(),
+    "a metric of a while_loop": lambda s: 1.0 * (greedy_tokens(s) == 2),
+    "a custom rule": lambda s: own_rule(s).sum(),
+    "gather": lambda s: rx.gather(TABLE, s, batch_dims=0).sum(),
+    "gather_top_k": lambda s: rx.gather_top_k(TABLE, s, 2, batch_dims=0).sum(),
+    "straight_through": lambda s: rx.straight_through(best, lambda s: s.sum(-1))(s).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_left_alone(name):
+    def loss(s):
+        return LEFT_ALONE[name](s) + s[0, 0], best(s) + 1
+
+    def program(fn):
+        return jax.jit(jax.value_and_grad(fn, has_aux=True)).lower(SCORES).as_text()
+
+    assert program(rx.relax(loss)) == program(loss)
+
+
+def shifted(s):
+    index = jnp.argmax(s, axis=-1)
+    index = index + 1
+    return TABLE[index]
+
+
+def coordinates(s):
+    row = jnp.argmax(s) // N
+    return row.astype(float)
+
+
+def parity(s):
+    index = jnp.argmax(s, axis=-1) % 2
+    return jax.nn.one_hot(index, 2)
+
+
+def threshold(s):
+    late = jnp.argmax(s, axis=-1) > 2
+    return jnp.where(late, s[0], s[1])
+
+
+def scatter(s):
+    index = jnp.argmax(s[0])
+    return jnp.zeros(N).at[index].set(1.0)
+
+
+def window(s):
+    index = jnp.argmax(s[0])
+    return lax.dynamic_slice_in_dim(TABLE, index, 2)
+
+
+def short_table(s):
+    index = jnp.argmax(s[0])
+    return TABLE[:3][index]
+
+
+def integer_table(s):
+    index = jnp.argmax(s[0])
+    token = jnp.asarray(LABELS)[index]
+    return TABLE[token]
+
+
+def branch(s):
+    index = jnp.argmax(s[0, :2])
+    return lax.switch(index, [jnp.sin, jnp.cos], s)
+
+
+def mask(s):
+    visited = jnp.argmax(s[0]) == jnp.arange(N)
+    return jax.nn.softmax(jnp.where(visited, -1e9, s[1]))
+
+
+def into_rule(s):
+    index = jnp.argmax(s[0])
+    read = jax.custom_jvp(lambda i: TABLE[i])
+    read.defjvp(lambda args, _: (read(*args), jnp.zeros(3)))
+    return read(index)
+
+
+def chosen_in_while(s):
+    def step(total):
+        return total + TABLE[jnp.argmax(s[0] * total), 0] ** 2
+
+    return lax.while_loop(lambda total: total < 3, step, 1.0)
+
+
+def used_in_while(s):
+    index = jnp.argmax(s[0])
+    return lax.while_loop(lambda x: x < 3, lambda x: x + index.astype(float), 1.0)
+
+
+def shifted_in_carry(s):
+    def step(previous, scores):
+        return jnp.argmax(scores) + 1, TABLE[previous]
+
+    return lax.scan(step, 0, s)[1]
+
+
+def in_shard_map(s):
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    specs = {"mesh": mesh, "in_specs": jax.P(), "out_specs": jax.P()}
+    return jax.shard_map(lambda s: 1.0 * jnp.argmax(s), **specs)(s)
+
+
+@pytest.mark.parametrize(
+    ("fn", "use", "mend"),
+    [
+        (shifted, "+ 1", "rx.gather"),
+        (coordinates, "// N", "rx.argmax"),
+        (parity, "% 2", "rx.one_hot"),
+        (threshold, "> 2", "rx.argmax"),
+        (scatter, ".set", "rx.one_hot"),
+        (window, "dynamic_slice", "rx.gather"),
+        (short_table, "[:3]", "rx.gather"),
+        (integer_table, "LABELS", "rx.gather"),
+        (branch, "switch", "rx.gather"),
+        (mask, "-1e9", "rx.one_hot"),
+        (into_rule, "return read", "rx.one_hot"),
+        (chosen_in_while, "argmax", "jax.lax.scan"),
+        (used_in_while, "astype", "jax.lax.scan"),
+        (shifted_in_carry, "+ 1", "rx.gather"),
+        (in_shard_map, "argmax", "rx.relax"),
+    ],
+)
+def test_any_other_use_is_refused_by_line(fn, use, mend):
+    with pytest.raises(ValueError) as error:
+        rx.relax(fn)(SCORES)
+    assert f"argmax at {place_of(fn, 'argmax')} " in str(error.value)
+    assert f"use at {place_of(fn, use)}:" in str(error.value)
+    assert mend in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"method": "gumbel_softmax"}, ValueError, "deterministic.*'sparsemax'"),
+        ({"method": rx.Perturbed()}, ValueError, "Perturbed draws noise"),
+        ({"method": "softmin"}, ValueError, "Unknown method"),
+        ({"method": rx.Entmax(0.5)}, ValueError, "alpha"),
+        ({"temperature": 0.0}, ValueError, "temperature must be positive"),
+        ({"forward_mode": "yes"}, TypeError, "forward_mode"),
+        ({"fn": SCORES}, TypeError, "fn must be a function"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        rx.relax(**{"fn": best, **options})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, quick_jit], ids=["eager", "jit"])
+def test_arguments_and_results_need_not_be_arrays(wrap):
+    def loss(scores, reduce, keep, *, rows, name="loss"):
+        """A docstring."""
+        value = reduce(TABLE[best(scores)][:rows][keep]) if name == "loss" else 0.0
+        return value, {"name": name, "index": best(scores), "none": None}
+
+    def run(scores):
+        relaxed = jax.grad(rx.relax(loss), has_aux=True)
+        gradient, aux = relaxed(scores, jnp.sum, np.array([True, False, True]), rows=3)
+        assert (aux["name"], aux["none"]) == ("loss", None)
+        return gradient, aux["index"]
+
+    gradient, index = wrap(run)(SCORES)
+    assert_close(gradient, gradient_of_rows() * np.array([1, 0, 1, 0, 0])[:, None])
+    np.testing.assert_array_equal(index, SCORES.argmax(-1))
+    assert rx.relax(loss).__doc__ == "A docstring."
+
+
+def test_a_closed_over_value_gets_its_gradient():
+    actual = quick_jit(jax.grad(lambda s: rx.relax(lambda: TABLE[best(s)].sum())()))(SCORES)
+    assert_close(actual, gradient_of_rows())
+
+
+def test_side_effects_happen_once(capsys):
+    def loss(s):
+        jax.debug.print("chose {}", best(s[0]))
+        return TABLE[best(s)].sum()
+
+    gradient = jax.grad(rx.relax(loss))(SCORES)
+    jax.effects_barrier()
+    assert capsys.readouterr().out == f"chose {SCORES[0].argmax()}\n"
+    assert_close(gradient, gradient_of_rows())
+
+
+def test_a_linen_embedding():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, by_hand=False):
+            scores, embed = nn.Dense(N)(x), nn.Embed(N, 3)
+            rows = rx.one_hot(scores) @ embed.embedding if by_hand else embed(best(scores))
+            return jnp.sum(jnp.sin(rows))
+
+    shapes = jax.eval_shape(Model().init, jax.random.key(0), SCORES)
+    params = jax.tree.map(lambda x: normal(2, *x.shape), shapes)
+    actual = quick_jit(jax.grad(rx.relax(Model().apply)))(params, SCORES)
+    expected = quick_jit(jax.grad(lambda p: Model().apply(p, SCORES, by_hand=True)))(params)
+    jax.tree.map(assert_close, actual, expected)
+
+
+class Stateful(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.scorer = nnx.Linear(N, N, kernel_init=lambda *_: jnp.asarray(SCORES / 2), rngs=rngs)
+        self.embed = nnx.Embed(N, 3, embedding_init=lambda *_: TABLE, rngs=rngs)
+        self.norm, self.dropout = nnx.BatchNorm(N, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+        self.tied = self.scorer
+
+    def __call__(self, x, by_hand=False):
+        scores = self.tied(self.dropout(self.norm(self.scorer(x))))
+        rows = (
+            rx.one_hot(scores) @ self.embed.embedding[...] if by_hand else self.embed(best(scores))
+        )
+        return jnp.sum(jnp.sin(rows))
+
+
+def state_of(model):
+    return jax.tree.leaves(nnx.state(model, nnx.Any(nnx.BatchStat, nnx.RngCount)))
+
+
+def test_an_nnx_model_trains_and_its_state_advances():
+    @nnx.jit
+    def step(model, twin):
+        relaxed = rx.relax(lambda model, x: model(x))
+        return nnx.grad(relaxed)(model, SCORES), nnx.grad(Stateful.__call__)(twin, SCORES, True)
+
+    model, twin = Stateful(), Stateful()
+    for _ in range(2):
+        jax.tree.map(assert_close, *step(model, twin))
+        jax.tree.map(assert_close, state_of(model), state_of(twin))
+    assert model.dropout.rngs.count[...] == 2
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.scores, self.calls = nnx.Param(jnp.asarray(SCORES)), nnx.Variable(jnp.zeros((), int))
+
+    def __call__(self):
+        self.calls[...] += 1
+        return TABLE[best(self.scores[...])].sum()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "relaxed",
+    [lambda model: rx.relax(model)(), lambda model: rx.relax(model.__call__)()],
+    ids=["module", "bound method"],
+)
+def test_an_nnx_model_may_be_the_function(wrap, relaxed):
+    model = Counter()
+    assert_close(wrap(nnx.grad(relaxed))(model)["scores"][...], gradient_of_rows())
+    assert model.calls[...] == 1
+
+
+def test_numpy_arguments_may_be_indexed():
+    gradient = jax.grad(rx.relax(lambda s, table: table[best(s)].sum()))(SCORES, np.asarray(TABLE))
+    assert_close(gradient, gradient_of_rows())
