@@ -61,16 +61,6 @@ class Attention(Relaxed):
                 "Give it the value schedule(step), which may be traced."
             )
 
-    def _is_deterministic(self, deterministic: bool | None) -> bool:
-        # The enclosing layer has a mode of its own, and either one turns the noise off.
-        own = self.deterministic
-        if own is None and deterministic is None:
-            raise ValueError(
-                "This attention_fn draws noise, and Flax passes it no mode unless the layer has "
-                "dropout. Build it with deterministic=False to train, or True to evaluate."
-            )
-        return own or deterministic or False
-
     def _attend(
         self,
         inputs: tuple[ArrayLike, ArrayLike, ArrayLike],

@@ -15,6 +15,7 @@ from jax_relax._core.checks import check_count, check_flag, concrete, working_dt
 from jax_relax._core.compiled import compiled
 from jax_relax._layers.relaxed import CallOptions, Relaxed
 from jax_relax._layers.tokens import Tokens, serial_numbers
+from jax_relax._methods.softmax import Softmax
 from jax_relax._selection.lookup import lookup
 
 # Rows of about unit length, as in Flax's `Embed`.
@@ -80,15 +81,20 @@ class Quantizer(Relaxed):
         tokens = Tokens.check(inputs, mask, self.features)
         operands = tokens.vectors, codebook
         if self.copy_gradient:
-            vectors, codes = _nearest(*lax.stop_gradient(operands), tokens.keep, options)
+            vectors, codes = _read(*lax.stop_gradient(operands), tokens.keep, options)
             vectors = rules.stand_in(vectors, tokens.vectors)
         else:
-            vectors, codes = _nearest(*operands, tokens.keep, options)
-        loss, perplexity = _statistics(tokens, codebook, codes, self.commitment_weight)
+            vectors, codes = _read(*operands, tokens.keep, options)
+        nearest = codes
+        if options["key"] is not None:
+            # Pulled towards samples, every code would drift to the mean of the inputs.
+            quiet: CallOptions = {**options, "method": Softmax(), "hard": True}
+            _, nearest = _read(*lax.stop_gradient(operands), tokens.keep, quiet)
+        loss, perplexity = _statistics(tokens, codebook, nearest, codes, self.commitment_weight)
         return QuantizerOutput(quantized=vectors, codes=codes, loss=loss, perplexity=perplexity)
 
 
-def _nearest(
+def _read(
     queries: Array, codebook: Array, keep: Array, options: CallOptions
 ) -> tuple[Array, Array]:
     """The code vectors, in the dtype of the queries, and their indices."""
@@ -107,12 +113,12 @@ def _scalar_specs(*_: Any) -> tuple[PartitionSpec, PartitionSpec]:
 
 @compiled(_scalar_specs)
 def _statistics(
-    tokens: Tokens, codebook: Array, codes: Array, commitment_weight: ArrayLike
+    tokens: Tokens, codebook: Array, nearest: Array, codes: Array, commitment_weight: ArrayLike
 ) -> tuple[Array, Array]:
     """The auxiliary loss and the perplexity."""
     dtype = working_dtype(tokens.vectors.dtype, codebook.dtype)
     # Read again by index: the relaxation's gradient has no place in these two terms.
-    vectors, chosen = tokens.vectors.astype(dtype), codebook.astype(dtype)[codes]
+    vectors, chosen = tokens.vectors.astype(dtype), codebook.astype(dtype)[nearest]
     codebook_error = jnp.square(lax.stop_gradient(vectors) - chosen)
     commitment_error = jnp.square(vectors - lax.stop_gradient(chosen))
     error = codebook_error + jnp.asarray(commitment_weight, dtype) * commitment_error

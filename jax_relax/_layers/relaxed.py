@@ -27,7 +27,7 @@ class CallOptions(TypedDict):
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class Relaxed:
-    """A base for the modules of both APIs, which add storage and a source of keys."""
+    """A base for the modules of both APIs, which add storage, a mode and a source of keys."""
 
     method: str | Method = "softmax"
     temperature: ArrayLike | Schedule = 1.0
@@ -36,7 +36,6 @@ class Relaxed:
     min_temperature: float = 0.01
     learn_alpha: bool = False
     forward_mode: bool = False
-    deterministic: bool | None = None
     rng_collection: str = "sample"
 
     def current_temperature(self, step: ArrayLike | None = None) -> ArrayLike:

@@ -79,9 +79,10 @@ class Router(Relaxed):
         gate = _k_hot_gate if self.gate == "k_hot" or self.k == 1 else _renormalised_gate
         indices, weights = gate(logits, self.k, tokens.keep, options)
 
-        slots = jax.nn.one_hot(indices, self.num_experts, dtype=logits.dtype)
-        gates = jnp.sum(slots * weights[..., None, :], axis=-1)
-        load = tokens.mean(slots.mean(axis=-2))
+        slots = jax.nn.one_hot(indices, self.num_experts, dtype=bool)
+        offered = weights[..., None, :]
+        gates = jnp.where(slots | jnp.isnan(offered), offered, 0).sum(axis=-1)
+        load = tokens.mean(slots.mean(axis=-2, dtype=logits.dtype))
         preference = tokens.mean(softmax(logits, forward_mode=options["forward_mode"]))
         return RouterOutput(
             indices=indices,

@@ -64,3 +64,12 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
         if module is not None:
             module.sow("intermediates", "attention_weights", weights)
         return result
+
+    @nn.nowrap
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
+        if self.deterministic is None and deterministic is None:
+            raise ValueError(
+                "This attention_fn draws noise, and Flax passes it no mode unless the layer has "
+                "dropout. Build it with deterministic=False to train, or True to evaluate."
+            )
+        return bool(self.deterministic or deterministic)

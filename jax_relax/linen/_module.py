@@ -6,8 +6,10 @@ from jax import Array
 from jax_relax._layers.relaxed import Relaxed
 
 
-class RelaxedModule(Relaxed, nn.Module):
+class RelaxedModule(Relaxed, nn.Module, kw_only=True):
     """The base of the Linen modules. It follows `nn.Dropout`."""
+
+    deterministic: bool | None = None
 
     def __post_init__(self) -> None:
         self._check()

@@ -85,3 +85,7 @@ class attention_fn(Attention, RelaxedModule):
         if module is not None:
             module.sow(nnx.Intermediate, "attention_weights", weights)
         return result
+
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
+        # The argument is the enclosing layer's mode, which may turn the noise off but not on.
+        return bool(self.deterministic or deterministic)

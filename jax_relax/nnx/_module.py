@@ -48,8 +48,9 @@ class RelaxedModule(Relaxed, nnx.Module):
         """Sets the mode, for `nnx.view`.
 
         Args:
-            deterministic: if True, uses the method's noise-free map.
+          deterministic: if True, uses the method's noise-free map.
         """
+        # `nnx.view_info` parses the docstring above, and fails unless its indent is two spaces.
         if deterministic is not None:
             self.deterministic = deterministic
 

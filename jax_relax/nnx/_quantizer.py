@@ -16,7 +16,7 @@ class VectorQuantizer(Quantizer, RelaxedModule):
     """Replaces each vector by the nearest row of a learned codebook.
 
     The result is `lookup(inputs, codebook, score="l2", ...)`, whose relaxation trains both the
-    inputs and the codebook. For an input `x` and its code vector `e`, the auxiliary loss is
+    inputs and the codebook. For an input `x` and its nearest code `e`, the auxiliary loss is
     `mean((stop_gradient(x) - e) ** 2) + commitment_weight * mean((x - stop_gradient(e)) ** 2)`,
     over the features of the unmasked vectors.
 
