@@ -32,8 +32,25 @@ def init_mlp(key, *sizes):
 
 def mlp(layers, x):
     for depth, layer in enumerate(layers):
-        x = (jax.nn.relu(x) if depth else x) @ layer["w"]
-        x += jnp.broadcast_to(layer["b"], x.shape)
+        x = (jax.nn.relu(x) if depth else x) @ layer["w"] + layer["b"]
+    return x
+
+
+def init_convnet(key, *channels, width=3):
+    keys = jax.random.split(key, len(channels) - 1)
+    return [
+        {
+            "w": jax.random.normal(key, (n_out, n_in, width, width)) / (width * np.sqrt(n_in)),
+            "b": jnp.zeros((1, n_out, 1, 1)),
+        }
+        for key, (n_in, n_out) in zip(keys, itertools.pairwise(channels), strict=True)
+    ]
+
+
+def convnet(layers, x):
+    """NCHW in and out, at the same resolution."""
+    for depth, layer in enumerate(layers):
+        x = jax.lax.conv(jax.nn.relu(x) if depth else x, layer["w"], (1, 1), "SAME") + layer["b"]
     return x
 
 
