@@ -382,6 +382,19 @@ def test_it_runs_inside_shard_map():
     assert_close(run(rx.relax(start_from_data)), run(lambda s, u: shared(s, u)[:-1]))
 
 
+def test_it_runs_on_an_explicit_mesh():
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Explicit,))
+    scores = normal(2, mesh.size * B, N)
+
+    def gradient(fn, *args):
+        return quick_jit(jax.grad(lambda s, table: jnp.sum(fn(s, table) ** 2)))(*args)
+
+    with jax.set_mesh(mesh):
+        relaxed = rx.relax(lambda s, table: table.at[best(s)].get(out_sharding=jax.P("x")))
+        actual = gradient(relaxed, jax.device_put(scores, jax.P("x")), ROWS[0])
+    assert_close(actual, gradient(lambda s, table: weights(s) @ table, scores, ROWS[0]))
+
+
 def test_masked_rows_may_hold_nan():
     mask = np.arange(N) < np.array([[5], [1], [3], [2]])
     padded = np.where(mask[..., None], ROWS, np.nan)

@@ -60,6 +60,9 @@ LEFT_ALONE = {
     "any of several traced labels": lambda s: (
         (best(s)[:, None] == (s[0] > 0).astype(int)).any(-1).mean()
     ),
+    "an equality with its own last result": lambda s: lax.fori_loop(
+        0, 2, lambda _, last: (best(s)[:, None] == last).astype(int), jnp.zeros((N, N), int)
+    ).mean(),
     "a range of another size": lambda s: jnp.sum(s[:, :2] * (best(s)[:, None] == jnp.arange(2))),
     "stopped scores": lambda s: TABLE[best(lax.stop_gradient(s)) - 1].sum(),
     "a stopped result": lambda s: lax.stop_gradient(TABLE[best(s) - 1]).sum(),

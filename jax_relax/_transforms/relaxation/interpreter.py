@@ -39,7 +39,8 @@ class Interpreter:
         """Computes the values of a block whose inputs are in scope."""
         for step in block.steps:
             if step in self.plan.uses:
-                self._use(step, self.plan.uses[step])
+                with step.eqn.ctx.manager:  # It holds the mesh, among other things.
+                    self._use(step, self.plan.uses[step])
             elif step not in self.opened:
                 self.arrays.update(zip(step.outputs, step.bind(*self._operands(step)), strict=True))
             elif step.name in graph.CALLS:

@@ -17,7 +17,8 @@ MOVED = {
     **dict.fromkeys(
         [
             *("reshape", "squeeze", "transpose", "broadcast_in_dim", "rev", "tile", "pad"),
-            *("slice", "split", "unstack", "concatenate", "stack", graph.MERGE, graph.RESIZE),
+            *("slice", "split", "unstack", "concatenate", "stack", "reshard", "pvary"),
+            *(graph.MERGE, graph.RESIZE),
         ],
         slice(None),
     ),
@@ -72,21 +73,26 @@ class _Tracker:
         self.differentiable = program.reached(floats, barriers={"stop_gradient"})
         self.facts: dict[Value, Fact] = {}
         self.uses: dict[Step, Use | None] = {}
+        self.withdrawn: set[Step] = set()
 
     def update(self, step: Step) -> bool:
         fact, use = self._follow(step)
         if use and any(outer.name in SEALED for outer in step.ancestors()):
             fact = Lost(step, step) if use.role is Role.CHOOSE else self._give_up(step)[0]
             use = None
+        if step in self.withdrawn and not isinstance(fact, Lost):
+            fact = None
         self.uses[step], changed = use, False
         for value in step.outputs:
-            # A loss is final, so that every loop settles.
-            if fact != (old := self.facts.get(value)) and not isinstance(old, Lost):
-                changed = True
-                if fact:
-                    self.facts[value] = fact
-                else:
-                    del self.facts[value]
+            # Losses and withdrawals are final, so that every loop settles.
+            if fact == (old := self.facts.get(value)) or isinstance(old, Lost):
+                continue
+            changed = True
+            if fact:
+                self.facts[value] = fact
+            else:
+                del self.facts[value]
+                self.withdrawn.add(step)
         return changed
 
     def _follow(self, step: Step) -> Outcome:
@@ -142,7 +148,7 @@ class _Tracker:
         if len(step.inputs) != 1 or not isinstance(self.facts[step.inputs[0]], Index | Flags):
             return None
         (operand,), fact = step.inputs, self.facts[step.inputs[0]]
-        if step.name in constants.IDENTITIES:
+        if step.name in constants.IDENTITIES and step.name not in MOVED:
             return fact, Use(Role.KEEP, [operand])
         if step.name == "not" and isinstance(fact, Flags) and operand.aval.dtype == bool:
             return fact, Use(Role.NEGATE, [operand])
