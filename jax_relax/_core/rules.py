@@ -27,9 +27,10 @@ select = recomputed(jnp.where)
 def _again(core: Callable[..., Any], args: Sequence[Any]) -> Any:
     """The primal output in a `custom_jvp` rule: the core itself, so the next order has the rule.
 
-    Inside `scan`, JAX 0.10 strips a bare call of its rule; a checkpoint keeps it.
+    Inside `scan`, JAX 0.10 strips a bare call of its rule, and second derivatives go silently
+    wrong. A checkpoint protects the call; there are two because linearising removes one.
     """
-    return recomputed(core)(*args)
+    return recomputed(recomputed(core))(*args)
 
 
 def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Any]:

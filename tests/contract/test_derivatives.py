@@ -84,16 +84,17 @@ def test_hard_derivatives_match_the_idiom_at_every_order(name, forward_mode):
     assert_close(derivatives(ours), derivatives(theirs), 1e-4)
 
 
-def test_second_derivatives_survive_a_scan():
-    def loss(mapper):
-        def pick(x, v):
-            return rx.gather(v, x, method="entmax15")
+@pytest.mark.parametrize("forward_mode", [False, True])
+@pytest.mark.parametrize("hard", [True, False])
+def test_second_derivatives_survive_a_scan(hard, forward_mode):
+    def pick(row):
+        return rx.gather(*row, method="entmax15", hard=hard, forward_mode=forward_mode)
 
-        return lambda x: jnp.sin(mapper(pick)(x, VALUES)).sum()
+    def curvature(mapped):
+        gradient, point = jax.grad(lambda rows: jnp.sin(mapped(rows)).sum()), (VALUES, LOGITS)
+        return jax.jit(lambda: jax.jvp(gradient, (point,), (point,)))()
 
-    scanned = loss(lambda f: lambda *args: lax.map(lambda row: f(*row), args))
-    hessians = [jax.jit(jax.hessian(f))(LOGITS) for f in (scanned, loss(jax.vmap))]
-    assert_close(*hessians)
+    assert_close(curvature(lambda rows: lax.map(pick, rows)), curvature(jax.vmap(pick)))
 
 
 @pytest.mark.parametrize("method", ["softmax", "sparsemax", "entmax15", rx.Entmax(1.3)], ids=str)

@@ -1,0 +1,89 @@
+"""Our functions and their peers. A peer that is not installed is left out."""
+
+import functools
+from importlib.util import find_spec
+
+import jax
+import optax
+from jax import lax
+from timing import Jax, Torch
+
+import jax_relax as rx
+
+MISSING = [name for name in ("softjax", "entmax", "torch") if find_spec(name) is None]
+KEY = jax.random.key(1)
+
+
+def idiom(logits, axis=-1):
+    """The straight-through one-hot as it is written by hand, with no guards."""
+    soft = jax.nn.softmax(logits, axis)
+    hard = jax.nn.one_hot(logits.argmax(axis), logits.shape[axis], dtype=logits.dtype, axis=axis)
+    return hard + (soft - lax.stop_gradient(soft))
+
+
+def sparse_map(alpha):
+    """Sparsemax at alpha 2, entmax-1.5 otherwise."""
+    rivals = {"ours": Jax(functools.partial(rx.entmax, alpha=alpha))}
+    if alpha == 2:
+        rivals["optax"] = Jax(jax.vmap(optax.projections.projection_simplex))
+    if "softjax" not in MISSING:
+        import softjax
+
+        mode, softness = ("c0", 1.0) if alpha == 2 else ("c1", 2.0)
+        rivals["softjax"] = Jax(
+            lambda x: softjax.argmax(x, -1, softness=softness, mode=mode, standardize=False)
+        )
+    if "entmax" not in MISSING:
+        import entmax
+
+        by_sorting = entmax.sparsemax if alpha == 2 else entmax.entmax15
+        rivals["entmax sort"] = Torch(by_sorting)
+        for k in 16, 128:
+            rivals[f"entmax k={k}"] = Torch(functools.partial(by_sorting, k=k))
+        # 25 halvings reach float32's precision; the default of 50 would flatter us.
+        bisect = entmax.sparsemax_bisect if alpha == 2 else entmax.entmax_bisect
+        rivals["entmax bisection"] = Torch(functools.partial(bisect, n_iter=25))
+    return rivals
+
+
+def one_hot(axis=-1):
+    return {
+        "ours": Jax(functools.partial(rx.one_hot, axis=axis)),
+        "idiom": Jax(functools.partial(idiom, axis=axis)),
+    }
+
+
+def gumbel_softmax():
+    rivals = {
+        "ours": Jax(functools.partial(rx.gumbel_softmax, KEY, hard=True)),
+        "idiom": Jax(lambda x: idiom(x + jax.random.gumbel(KEY, x.shape, x.dtype)), mass_only=True),
+        "ReinMax": Jax(functools.partial(rx.one_hot, method="reinmax", key=KEY), mass_only=True),
+    }
+    if "torch" not in MISSING:
+        from torch.nn import functional
+
+        hard_sample = functools.partial(functional.gumbel_softmax, hard=True)
+        rivals["PyTorch"] = Torch(hard_sample, mass_only=True)
+    return rivals
+
+
+def gather():
+    return {
+        "ours": Jax(functools.partial(rx.gather, batch_dims=0)),
+        "idiom": Jax(lambda values, logits: idiom(logits) @ values),
+    }
+
+
+def lookup(hard):
+    def dense(queries, keys, values):
+        scores = jax.numpy.matmul(queries, keys.T, precision="highest")
+        return rx.gather(values, scores, batch_dims=0, hard=hard)
+
+    return {"ours": Jax(functools.partial(rx.lookup, hard=hard)), "dense": Jax(dense)}
+
+
+def eager():
+    return {
+        "ours": Jax(rx.one_hot, jit=False),
+        "idiom": Jax(idiom, jit=False),
+    }

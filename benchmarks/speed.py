@@ -1,0 +1,131 @@
+"""Times jax_relax beside its peers on whichever device JAX has, and prints Markdown tables."""
+
+import argparse
+import itertools
+import json
+import os
+from pathlib import Path
+
+# PyTorch shares the accelerator.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import rivals
+from timing import Jax, race
+
+import jax_relax as rx
+
+CLASSES = (8, 128, 1024, 32_768)
+
+
+def normal(seed, shape, spread=1, dtype="float32"):
+    return (spread * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+
+
+def on_logits(entrants, shape, spread=1, dtype="float32"):
+    return race(entrants, [normal(0, shape, spread, dtype)], normal(1, shape, dtype=dtype))
+
+
+def grid(entrants, size, spreads=(1,)):
+    for dtype, spread, classes in itertools.product(("float32", "bfloat16"), spreads, CLASSES):
+        shape = size // classes, classes
+        yield (
+            f"{classes:,} classes, spread {spread}, {dtype}",
+            on_logits(entrants, shape, spread, dtype),
+        )
+
+
+def sparse_map(alpha, size):
+    """`jax.nn.softmax` computes something else, and is raced as a yardstick."""
+    yardstick = Jax(jax.nn.softmax, mass_only=True)
+    return grid(rivals.sparse_map(alpha) | {"jax.nn.softmax": yardstick}, size, (1, 0.05))
+
+
+def channels(size):
+    for count in 2, 21:
+        shape = max(1, size // (count * 64 * 64)), count, 64, 64
+        yield f"one_hot, {shape}", on_logits(rivals.one_hot(axis=1), shape)
+
+
+def gather(size):
+    queries = size // 256
+    for dtype in "float32", "bfloat16":
+        inputs = [normal(2, (512, 512), dtype=dtype), normal(0, (queries, 512), dtype=dtype)]
+        label = f"{queries:,} queries, table 512 x 512, {dtype}"
+        yield label, race(rivals.gather(), inputs, inputs[1])
+        yield f"{label}, forward only", race(rivals.gather(), inputs, None)
+
+
+def lookup(size):
+    for hard, (queries, keys) in itertools.product((True, False), [(4096, 4096), (1024, 32_768)]):
+        inputs = [normal(seed, (n, 64), 0.5) for seed, n in enumerate((queries, keys, keys))]
+        label = f"{'hard' if hard else 'soft'}, {queries:,} queries, {keys:,} keys of width 64"
+        yield label, race(rivals.lookup(hard), inputs, inputs[0])
+
+
+def eager(size):
+    logits = normal(0, (32, 128))
+    yield "one_hot of 32 x 128", race(rivals.eager(), [logits], None)
+    yield "the same with its gradient", race(rivals.eager(), [logits], logits)
+
+
+def scaling(size):
+    entrants = {
+        "sparsemax": Jax(rx.sparsemax),
+        "entmax-1.5": Jax(rx.entmax, mass_only=True),
+        "one_hot": Jax(rx.one_hot, mass_only=True),
+        "jax.nn.softmax": Jax(jax.nn.softmax, mass_only=True),
+    }
+    rows = size // 1024
+    for shape in (rows, 1024), (10 * rows, 1024), (rows, 10_240):
+        yield f"{shape[0]:,} x {shape[1]:,}", on_logits(entrants, shape)
+
+
+SUITES = {
+    "sparsemax": lambda size: sparse_map(2, size),
+    "entmax15": lambda size: sparse_map(1.5, size),
+    "one_hot": lambda size: grid(rivals.one_hot(), size),
+    "gumbel_softmax": lambda size: grid(rivals.gumbel_softmax(), size),
+    "nchw": channels,
+    "gather": gather,
+    "lookup": lookup,
+    "eager": eager,
+    "scaling": scaling,
+}
+
+
+def cell(result):
+    if "note" in result:
+        return result["note"]
+    if result["compile_s"] is None:
+        return f"{result['ms']:.3g}"
+    return f"{result['ms']:.3g} ({result['compile_s']:.1f} s, {result['temporary_mib']:.0f} MiB)"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    default_size = 2**20 if jax.default_backend() == "cpu" else 2**24
+    parser.add_argument("--size", type=int, default=default_size, help="logits per call")
+    parser.add_argument("--json", type=Path, help="also write the results here, for plot_speed.py")
+    args = parser.parse_args()
+
+    device = jax.devices()[0].device_kind
+    print(f"jax {jax.__version__} on {device}; {args.size:,} logits per call.")
+    print("Milliseconds for value and gradient (compile time, XLA's temporary memory).")
+    if rivals.MISSING:
+        print(f"Not installed, so left out: {', '.join(rivals.MISSING)}.")
+    results = {}
+    for suite in args.only:
+        results[suite] = {}
+        for setting, row in SUITES[suite](args.size):
+            if not results[suite]:
+                print(f"\n| {suite} | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
+            print(f"| {setting} | {' | '.join(map(cell, row.values()))} |", flush=True)
+            results[suite][setting] = row
+        if args.json:
+            args.json.write_text(json.dumps({"device": device, "results": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

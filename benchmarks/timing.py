@@ -1,0 +1,141 @@
+"""Times rival implementations of one computation, interleaved, after checking that they agree."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROUNDS = 15
+SECONDS_PER_RACE = 3.0
+SECONDS_PER_SAMPLE = 0.01
+
+
+@dataclasses.dataclass
+class Entrant:
+    """`run()` starts the computation and returns its arrays; `wait` blocks until they are ready."""
+
+    run: Callable
+    wait: Callable = jax.block_until_ready
+    to_numpy: Callable = lambda x: np.asarray(x, np.float32)
+    compile_s: float | None = None
+    temporary_mib: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Jax:
+    """A JAX function's value, and its gradient for every input unless there is no cotangent."""
+
+    function: Callable
+    mass_only: bool = False
+    jit: bool = True
+
+    def step(self, inputs, cotangent):
+        if cotangent is None:
+            return [self.function(*inputs)]
+        value, pullback = jax.vjp(self.function, *inputs)
+        return [value, *pullback(cotangent)]
+
+    def enter(self, inputs, cotangent):
+        if not self.jit:
+            return Entrant(lambda: self.step(inputs, cotangent))
+        types = jax.tree.map(jax.typeof, (tuple(inputs), cotangent))
+        compiled, compile_s = _compile(self, types)
+        memory = compiled.memory_analysis().temp_size_in_bytes / 2**20
+        run = functools.partial(compiled, tuple(inputs), cotangent)
+        return Entrant(run, compile_s=compile_s, temporary_mib=memory)
+
+
+@functools.cache
+def _compile(rival, types):
+    start = time.perf_counter()
+    compiled = jax.jit(rival.step).lower(*types).compile()
+    return compiled, time.perf_counter() - start
+
+
+@dataclasses.dataclass(frozen=True)
+class Torch:
+    """The same for an eager PyTorch function, on the kind of device that JAX is using."""
+
+    function: Callable
+    mass_only: bool = False
+
+    def enter(self, inputs, cotangent):
+        import torch
+
+        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+        def convert(x):
+            return torch.tensor(np.float32(x), device=device).to(getattr(torch, x.dtype.name))
+
+        inputs, cotangent = [convert(x).requires_grad_() for x in inputs], convert(cotangent)
+
+        def run():
+            value = self.function(*inputs)
+            return [value, *torch.autograd.grad(value, inputs, cotangent)]
+
+        wait = (lambda _: torch.cuda.synchronize()) if device == "cuda" else (lambda _: None)
+        return Entrant(run, wait, lambda x: x.detach().float().cpu().numpy())
+
+
+def race(rivals, inputs, cotangent):
+    """A result for each rival. The first is the reference that the others must agree with."""
+    entrants, results, reference = {}, {}, None
+    for name, rival in rivals.items():
+        try:
+            entrant = rival.enter(inputs, cotangent)
+            outputs = [entrant.to_numpy(x) for x in entrant.run()]
+        except (TypeError, ValueError, RuntimeError) as error:
+            if reference is None:
+                raise
+            results[name] = {"note": "fails", "error": str(error)[:200]}
+            continue
+        reference = reference or outputs
+        if _agree(outputs, reference, inputs[0].dtype, rival.mass_only):
+            entrants[name] = entrant
+        else:
+            results[name] = {"note": "differs"}
+    for name, seconds in _interleave(entrants).items():
+        entrant = entrants[name]
+        results[name] = {
+            "ms": 1e3 * seconds,
+            "compile_s": entrant.compile_s,
+            "temporary_mib": entrant.temporary_mib,
+        }
+    return {name: results[name] for name in rivals}
+
+
+def _agree(outputs, reference, dtype, mass_only):
+    norm = np.linalg.norm
+    if mass_only:
+        # With other noise, or another map as a yardstick, only the mass of each row can be compared.
+        masses = (x[0].sum(axis=-1) for x in (outputs, reference))
+        return np.allclose(*masses, atol=0.02) and all(np.isfinite(x).all() for x in outputs)
+    # A gradient is allowed more: rounding moves a few classes across the edge of the support.
+    tolerances = [0.05, 0.2, 0.2, 0.2] if dtype == jnp.bfloat16 else [2e-3, 0.02, 0.02, 0.02]
+    return all(
+        norm(x - expected) <= tolerance * norm(expected)
+        for x, expected, tolerance in zip(outputs, reference, tolerances, strict=False)
+    )
+
+
+def _sample(entrant, calls):
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        entrant.run()
+    entrant.wait(entrant.run())
+    return (time.perf_counter() - start) / calls
+
+
+def _interleave(entrants):
+    """The median seconds per call, taking turns so that any drift in the machine is shared."""
+    once = {name: _sample(entrant, 1) for name, entrant in entrants.items()}
+    calls = {name: max(1, round(SECONDS_PER_SAMPLE / s)) for name, s in once.items()}
+    rounds = np.clip(int(SECONDS_PER_RACE / sum(once.values())), 5, ROUNDS)
+    samples = [
+        [_sample(entrant, calls[name]) for name, entrant in entrants.items()] for _ in range(rounds)
+    ]
+    return dict(zip(entrants, np.median(samples, axis=0), strict=True))

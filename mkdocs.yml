@@ -1,0 +1,45 @@
+site_name: jax_relax
+site_description: Differentiable argmax, one-hot, top-k and gather for JAX
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_bases: false
+            docstring_section_style: list
+nav:
+  - Getting started: index.md
+  - Guides:
+      - Which method?: which-method.md
+      - Recipes: recipes.md
+      - Custom gradients: custom-gradients.md
+      - Dead gradients: dead-gradients.md
+      - Flax: flax.md
+      - Many devices: many-devices.md
+  - Reference:
+      - Numerical contract: contract.md
+      - Performance: performance.md
+      - Troubleshooting: troubleshooting.md
+      - API: api.md
+      - Flax API: api-flax.md
+      - Architecture: architecture.md

@@ -1,0 +1,26 @@
+"""Runs the Python blocks of each page, top to bottom in one namespace."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(
+    r"^```python\n(.*?)^```\n(?:\n```text title=\"Output\"\n(.*?)^```)?", re.S | re.M
+)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_blocks_run_and_print_what_the_page_shows(page, capsys, monkeypatch):
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    for code, shown in BLOCK.findall(page.read_text()):
+        exec(compile(code, page.name, "exec", dont_inherit=True), vars(module))
+        printed = capsys.readouterr().out
+        assert not shown or printed == shown

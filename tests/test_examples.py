@@ -1,0 +1,60 @@
+"""Every example runs, and those with a promised result reach it."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import categorical_vae
+import channel_argmax
+import edge_types
+import jax
+import jax.numpy as jnp
+import multi_device
+import numpy as np
+import pointer_decoder
+import pytest
+from checking import assert_close
+
+import jax_relax as rx
+
+EXAMPLES = sorted(set(Path(pointer_decoder.__file__).parent.glob("*.py")))
+
+
+@pytest.mark.parametrize("path", [p for p in EXAMPLES if p.stem != "common"], ids=lambda p: p.stem)
+def test_runs_for_a_few_steps(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(path), "--steps", "2", "--plots", str(tmp_path)])
+    runpy.run_path(str(path), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed and " nan" not in printed
+    assert ("Saved" in printed) == any(tmp_path.glob("*.png"))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("seed", range(3))
+def test_the_pointer_learns_only_through_a_relaxation(seed):
+    accuracy = {m: pointer_decoder.run(m, seed)[-1][1] for m in pointer_decoder.METHODS}
+    assert accuracy.pop("argmax") <= 0.65
+    assert min(accuracy.values()) >= 0.94
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("method", "bound"), [("gumbel_softmax", 20.7), ("reinmax", 20.1)])
+def test_the_vae(method, bound):
+    assert categorical_vae.run(method)[-1][1] <= bound
+
+
+@pytest.mark.optimised
+def test_the_upstream_networks_train_through_the_choice():
+    assert channel_argmax.run("", rx.argmax)[-1][1] > 0.9
+    assert edge_types.run("", rx.one_hot)[-1][1] < 0.1
+
+
+@pytest.mark.parametrize("name", ["gradient_with_pmap", "gradient_with_mesh"])
+def test_data_parallel_gradients_average_shards_with_their_own_noise(name):
+    key, params = jax.random.key(0), pointer_decoder.init(jax.random.key(1))
+    shard = [np.asarray(x[:8]) for x in pointer_decoder.load_sets(0)[0]]
+    one_shard = jax.jit(jax.grad(lambda *args: pointer_decoder.loss(*args, "gumbel_softmax")))
+    each = [one_shard(params, shard, jax.random.fold_in(key, device)) for device in range(4)]
+    gradient = getattr(multi_device, name)(jax.devices("cpu"))
+    actual = gradient(jax.device_get(params), [np.concatenate([x] * 4) for x in shard], key)
+    assert_close(actual, jax.tree.map(lambda *parts: jnp.stack(parts).mean(axis=0), *each), 1e-3)
