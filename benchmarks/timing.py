@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 ROUNDS = 15
-SECONDS_PER_RACE = 3.0
-SECONDS_PER_SAMPLE = 0.01
+SECONDS_PER_RACE = 1.5
+SECONDS_PER_SAMPLE = 0.02
 
 
 @dataclasses.dataclass
@@ -111,7 +111,7 @@ def race(rivals, inputs, cotangent):
 def _agree(outputs, reference, dtype, mass_only):
     norm = np.linalg.norm
     if mass_only:
-        # With other noise, or another map as a yardstick, only the mass of each row can be compared.
+        # With other noise, or another map as a yardstick, only each row's mass is comparable.
         masses = (x[0].sum(axis=-1) for x in (outputs, reference))
         return np.allclose(*masses, atol=0.02) and all(np.isfinite(x).all() for x in outputs)
     # A gradient is allowed more: rounding moves a few classes across the edge of the support.
@@ -123,10 +123,12 @@ def _agree(outputs, reference, dtype, mass_only):
 
 
 def _sample(entrant, calls):
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        entrant.run()
+    # Untimed: the rival before has left the caches cold, and PyTorch's threads spinning.
+    time.sleep(SECONDS_PER_SAMPLE)
     entrant.wait(entrant.run())
+    start = time.perf_counter()
+    for _ in range(calls):
+        entrant.wait(entrant.run())
     return (time.perf_counter() - start) / calls
 
 

@@ -35,8 +35,8 @@ def run(method, seed=0, steps=1000):
     training, held_out = (np.float32(images > 0.5) for images, _ in common.digits(seed))
     encoder_key, decoder_key, train_key, test_key = jax.random.split(jax.random.key(seed), 4)
     params = {
-        "encoder": common.init_mlp(encoder_key, 64, 64, LATENTS * CLASSES),
-        "decoder": common.init_mlp(decoder_key, LATENTS * CLASSES, 64, 64),
+        "encoder": common.init_mlp(encoder_key, 64, 64, LATENTS * CLASSES, gain=2),
+        "decoder": common.init_mlp(decoder_key, LATENTS * CLASSES, 64, 64, gain=2),
     }
     ten_samples_each = np.tile(held_out, (10, 1))
     return common.train(

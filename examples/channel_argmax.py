@@ -42,7 +42,7 @@ def run(label, argmax, seed=0, steps=300):
         training,
         train_key,
         steps=steps,
-        learning_rate=1e-2,
+        learning_rate=3e-3,
         evaluate=lambda params: jnp.mean(segment(params, images, jnp.argmax) == masks),
         label=label,
     )[1]

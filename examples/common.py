@@ -22,10 +22,10 @@ def digits(seed=0):
     return (images[:cut], labels[:cut]), (images[cut:], labels[cut:])
 
 
-def init_mlp(key, *sizes):
+def init_mlp(key, *sizes, gain=1.0):
     keys = jax.random.split(key, len(sizes) - 1)
     return [
-        {"w": jax.random.normal(key, (n_in, n_out)) / np.sqrt(n_in), "b": jnp.zeros(n_out)}
+        {"w": jax.random.normal(key, (n_in, n_out)) / np.sqrt(n_in / gain), "b": jnp.zeros(n_out)}
         for key, (n_in, n_out) in zip(keys, itertools.pairwise(sizes), strict=True)
     ]
 

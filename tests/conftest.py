@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
-    """LLVM's optimiser takes half the suite's time, so only tests marked `optimised` wait for it."""
+    """Optimising doubles the time to compile, so only tests marked `optimised` wait for it."""
     marked = request.node.get_closest_marker("optimised") is not None
     jax.config.update(
         "jax_disable_most_optimizations", not marked and jax.default_backend() == "cpu"

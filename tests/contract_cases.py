@@ -22,6 +22,7 @@ LOGITS = oracles.normal(0, ROWS, CLASSES) / 2
 VALUES = oracles.normal(1, ROWS, CLASSES, FEATURES)
 KEEP_ALL = np.ones((ROWS, CLASSES), bool)
 SOME_MASKED = np.arange(CLASSES) % 4 != np.arange(ROWS)[:, None]
+INPUTS = {"logits": LOGITS, "values": VALUES, "temperature": np.float32(0.8)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _fixed(name, function, *accepted):
 
 def _lookup(score):
     return lambda x, v, **options: rx.lookup(
-        x[:, :FEATURES], v.mean(axis=0), score=score, chunk_size=3, **options
+        x[:, :FEATURES], v.mean(axis=0), score=score, chunk_size=2, **options
     )
 
 
@@ -165,6 +166,16 @@ COVERING = [
     _fixed("take", _take),
 ]
 assert {case.method_name for case in COVERING} >= set(NAMED_METHODS)
+
+
+def loss(case, inputs, fixed):
+    return jnp.sin(case(**inputs, **fixed)).sum()
+
+
+@functools.cache
+def plain_step(case):
+    """Value and gradient under `jit` alone: what every other way of running must agree with."""
+    return jax.jit(jax.value_and_grad(functools.partial(loss, case)))
 
 
 def over(cases):

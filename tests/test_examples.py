@@ -17,7 +17,8 @@ from checking import assert_close
 
 import jax_relax as rx
 
-EXAMPLES = sorted(set(Path(pointer_decoder.__file__).parent.glob("*.py")))
+pytestmark = pytest.mark.examples
+EXAMPLES = sorted(Path(pointer_decoder.__file__).parent.glob("*.py"))
 
 
 @pytest.mark.parametrize("path", [p for p in EXAMPLES if p.stem != "common"], ids=lambda p: p.stem)

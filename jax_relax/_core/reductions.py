@@ -1,31 +1,48 @@
 """Reductions along the class axis, which is the last. All keep it, with size 1."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_SHORT_ROW = 16
+# XLA's CPU backend reduces through a library call for each row, which dominates on short rows.
+# These are the lengths up to which two ways around it were measured to win.
+_MAX_CLASSES_TO_UNROLL = 4
+_MAX_CLASSES_TO_SUM_JOINTLY = 16
+
+
+def _reduce(x: Array, pairwise: Callable[..., Array], whole: Callable[..., Array]) -> Array:
+    if x.shape[-1] > _MAX_CLASSES_TO_UNROLL:
+        return whole(x, axis=-1, keepdims=True)
+    return functools.reduce(pairwise, jnp.split(x, x.shape[-1], axis=-1))
 
 
 def row_sum(x: Array) -> Array:
     """The sum of each row."""
-    return jnp.sum(x, axis=-1, keepdims=True)
+    return _reduce(x, lax.add, jnp.sum)
+
+
+def spread(per_row: Array, classes: int) -> Array:
+    """Makes `[..., 1]` broadcast over the classes in the way whose transpose is `row_sum`."""
+    if classes > _MAX_CLASSES_TO_UNROLL:
+        return per_row
+    return jnp.concatenate([per_row] * classes, axis=-1)
 
 
 def row_sums(a: Array, b: Array) -> tuple[Array, Array]:
     """Two row sums, for code that is not differentiated."""
-    if a.shape[-1] > _SHORT_ROW:
+    if a.shape[-1] > _MAX_CLASSES_TO_SUM_JOINTLY:
         return row_sum(a), row_sum(b)
-    # A joint reduction stays out of XLA's CPU vector library, which is ten times slower on short
-    # rows.
     zero = jnp.zeros((), a.dtype)
     sums = lax.reduce((a, b), (zero, zero), lambda x, y: (x[0] + y[0], x[1] + y[1]), [a.ndim - 1])
     return sums[0][..., None], sums[1][..., None]
 
 
 def row_max(x: Array) -> Array:
-    """The largest entry of each row."""
-    return jnp.max(x, axis=-1, keepdims=True)
+    """The largest entry of each row, for code that is not differentiated."""
+    return _reduce(x, lax.max, jnp.max)
 
 
 def kth_largest(x: Array, k: int) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.reductions import class_ids, kth_largest, row_max
+from jax_relax._core.reductions import class_ids, kth_largest
 from jax_relax._core.rules import select, variation, with_tangent
 
 
@@ -27,6 +27,12 @@ class Rows:
         key: The PRNG key, or None if the method needs none.
         index: `[..., 1]`, the class that `Method.choose` picked; None until it has.
         k: How many classes are selected: 1, outside `k_hot`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> logits = jnp.array([3.0, 2.0, -jnp.inf])
+        >>> print(rx.Rows(logits, pivot=jnp.array([3.0]), temperature=jnp.array([0.5])).scores)
+        [  0.  -2. -inf]
     """
 
     logits: Array
@@ -39,7 +45,8 @@ class Rows:
     @property
     def scores(self) -> Array:
         """`(logits - pivot) / temperature`: 0 at the pivot, `-inf` where masked, differentiable."""
-        pivot = self.pivot + variation(row_max(self.logits)) if self.k == 1 else self.pivot
+        largest = self.logits.max(axis=-1, keepdims=True)
+        pivot = self.pivot + variation(largest) if self.k == 1 else self.pivot
         return scale(self.logits, pivot, self.temperature)
 
     @property

@@ -87,7 +87,7 @@ class Entmax(Projection):
 
     def _link(self, weights: Array) -> Array:
         # Measured from the largest weight: from 1, the differences between small ones round away.
-        largest = lax.stop_gradient(row_max(weights))
+        largest = row_max(lax.stop_gradient(weights))
         return largest**self._bend * deformed_log(weights / largest, self._bend)
 
     def _slope(self, weights: Array) -> Array:

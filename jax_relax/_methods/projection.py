@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.reductions import row_sum
+from jax_relax._core.reductions import row_sum, spread
 from jax_relax._core.rows import Rows
 from jax_relax._core.rules import with_tangent
 from jax_relax._methods.protocol import Method
@@ -47,8 +47,9 @@ def jacobian_product(slope: Array, vector: Array, total: Array | float = 1.0) ->
     """`(diag(s) - s s^T / total) @ vector`, ignoring whatever `vector` holds where `s` is 0."""
     free = slope != 0
     vector = jnp.where(free, vector, 0)
+    mean = spread(row_sum(slope * vector) / total, slope.shape[-1])
     # The second `where` is the first again once this map is transposed.
-    return jnp.where(free, slope * (vector - row_sum(slope * vector) / total), 0)
+    return jnp.where(free, slope * (vector - mean), 0)
 
 
 def _tangent(

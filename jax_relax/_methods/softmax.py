@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_relax._core import threshold
-from jax_relax._core.reductions import row_sums
+from jax_relax._core.reductions import row_sum
 from jax_relax._core.rows import Rows, centre
 from jax_relax._methods.projection import Projection
 
@@ -27,8 +27,7 @@ class Softmax(Projection):
     def _project(self, rows: Rows) -> Array:
         if rows.k == 1:
             mass = jnp.exp(centre(rows) / rows.temperature)
-            total, _ = row_sums(mass, mass)
-            return mass / total
+            return mass / row_sum(mass)
         return threshold.solve(
             rows,
             density=lambda margin: jnp.exp(margin / rows.temperature),

@@ -1,6 +1,5 @@
 """Point 9 on four devices, against the value and gradient on one."""
 
-import functools
 import math
 import re
 
@@ -10,25 +9,26 @@ import numpy as np
 import oracles
 import pytest
 from checking import assert_close, compiled_text, cpu_mesh
-from contract_cases import COVERING, LOGITS, SOFT_LOOKUP, SOME_MASKED, VALUES, over
+from contract_cases import (
+    COVERING,
+    INPUTS,
+    LOGITS,
+    SOFT_LOOKUP,
+    SOME_MASKED,
+    VALUES,
+    over,
+    plain_step,
+)
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_relax as rx
 
-INPUTS = {"logits": LOGITS, "values": VALUES, "temperature": np.float32(0.8)}
-
 
 def step(case):
-    def loss(inputs, where, seed):
-        return jnp.sin(case(**inputs, where=where, key=jax.random.key(seed))).sum()
-
-    return jax.value_and_grad(loss)
-
-
-@functools.cache
-def on_one_device(case):
-    return jax.jit(step(case))
+    return lambda inputs, where, seed: plain_step(case)(
+        inputs, {"where": where, "key": jax.random.key(seed)}
+    )
 
 
 @over([*COVERING, SOFT_LOOKUP])
@@ -36,9 +36,7 @@ def test_pmap_and_shard_map_with_replicated_parameters(case):
     """Only the mask and the seed vary by device, so every cotangent must be summed."""
     masks, seeds = np.stack([np.roll(SOME_MASKED, n, axis=1) for n in range(4)]), np.arange(4)
     masks[..., 1] = True
-    each = [
-        on_one_device(case)(INPUTS, mask, seed) for mask, seed in zip(masks, seeds, strict=True)
-    ]
+    each = [step(case)(INPUTS, mask, seed) for mask, seed in zip(masks, seeds, strict=True)]
     expected = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *each)
 
     pmapped = jax.pmap(step(case), in_axes=(None, 0, 0), devices=jax.devices("cpu"))
@@ -54,13 +52,20 @@ def test_pmap_and_shard_map_with_replicated_parameters(case):
 
 
 @over(COVERING)
-@pytest.mark.parametrize(
-    ("axis_type", "spec"),
-    [(AxisType.Explicit, P("x")), (AxisType.Explicit, P(None, "x")), (AxisType.Auto, P(None, "x"))],
-    ids=["explicit-batch", "explicit-class", "auto-class"],
-)
-def test_meshes(case, axis_type, spec):
-    expected = on_one_device(case)(INPUTS, SOME_MASKED, np.int64(0))
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["batch", "class"])
+def test_explicit_meshes(case, spec):
+    check_on_mesh(case, AxisType.Explicit, spec)
+
+
+@over(COVERING[:2])
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["batch", "class"])
+def test_auto_meshes(case, spec):
+    """Two cases serve: on an Explicit mesh, every body already runs with its axes made Auto."""
+    check_on_mesh(case, AxisType.Auto, spec)
+
+
+def check_on_mesh(case, axis_type, spec):
+    expected = step(case)(INPUTS, SOME_MASKED, np.int64(0))
     mesh = cpu_mesh(axis_type)
     # These cases slice or normalise their inputs themselves, which an Explicit mesh forbids.
     sliced = case.name in ("lookup", "take") and spec != P("x") and axis_type == AxisType.Explicit

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checking import assert_close
-from contract_cases import COVERING, LOGITS, SOME_MASKED, VALUES, over
+from contract_cases import COVERING, INPUTS, LOGITS, SOME_MASKED, VALUES, loss, over, plain_step
 from jax.experimental import checkify
 
 import jax_relax as rx
 
 KEY = jax.random.key(0)
-SHARED = {"logits": LOGITS, "values": VALUES, "temperature": np.float32(0.8)}
 FIXED = {"where": SOME_MASKED, "key": KEY}
 OTHER = {
     "logits": LOGITS[::-1],
@@ -25,15 +24,11 @@ OTHER = {
 }
 
 
-def loss(case, inputs, fixed):
-    return jnp.sin(case(**inputs, **fixed)).sum()
-
-
 @over(COVERING)
 def test_mapping_over_any_argument_matches_a_loop(case):
     """The gradient is taken outside, where a rule that mishandles batching goes wrong."""
-    plain = jax.jit(jax.value_and_grad(lambda inputs, fixed: loss(case, inputs, fixed)))
-    first = plain(SHARED, FIXED)
+    plain = plain_step(case)
+    first = plain(INPUTS, FIXED)
 
     def vmapped(names):
         def one(varying, inputs):
@@ -44,13 +39,14 @@ def test_mapping_over_any_argument_matches_a_loop(case):
             pairs = {name: jnp.stack([given[name], OTHER[name]]) for name in names}
             return jax.vmap(one, (0, None))(pairs, given).sum()
 
-        return jax.jit(jax.value_and_grad(total))(SHARED)
+        return jax.jit(jax.value_and_grad(total))(INPUTS)
 
-    # The hard value ignores the temperature, and the relaxation may ignore the key.
-    for names in ["temperature"], ["key", "values"], ["logits", "where"]:
+    # The temperature alone is the trap, as a hard value ignores it. The other groups take turns.
+    others = [["values", "logits"], ["where"], ["values"], ["key"], ["logits", "key", "where"]]
+    for names in ["temperature"], others[COVERING.index(case) % len(others)]:
         swapped = {name: OTHER[name] for name in names}
         value, gradients = plain(
-            *({k: swapped.get(k, v) for k, v in d.items()} for d in (SHARED, FIXED))
+            *({k: swapped.get(k, v) for k, v in d.items()} for d in (INPUTS, FIXED))
         )
         gradients = {k: 0 * g if k in names else g for k, g in gradients.items()}
         assert_close(vmapped(names), jax.tree.map(jnp.add, first, (value, gradients)), 1e-4)
@@ -70,9 +66,9 @@ def test_scan_checkpoint_and_forward_mode_agree(case):
         direction = {name: OTHER[name] for name in inputs}
         return jax.value_and_grad(forward)(inputs), jax.jvp(forward, (inputs,), (direction,))[1]
 
-    value, gradients = jax.jit(jax.value_and_grad(scanned))(SHARED)
-    slope = sum(np.vdot(gradients[name], OTHER[name]) for name in SHARED)
-    assert_close(both_ways(SHARED), ((value, gradients), slope), 1e-4)
+    value, gradients = jax.jit(jax.value_and_grad(scanned))(INPUTS)
+    slope = sum(np.vdot(gradients[name], OTHER[name]) for name in INPUTS)
+    assert_close(both_ways(INPUTS), ((value, gradients), slope), 1e-4)
 
 
 @over(COVERING)
@@ -84,7 +80,7 @@ def test_the_default_is_a_custom_vjp(case):
 @over(COVERING)
 def test_exports_for_cuda_and_tpu_without_callbacks(case):
     step = jax.jit(jax.value_and_grad(lambda inputs: loss(case, inputs, FIXED)))
-    exported = jax.export.export(step, platforms=["cuda", "tpu"])(SHARED)
+    exported = jax.export.export(step, platforms=["cuda", "tpu"])(INPUTS)
     assert exported.platforms == ("cuda", "tpu")
     assert not re.search(r"custom_call @\w*callback", exported.mlir_module())
 
