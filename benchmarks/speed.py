@@ -72,11 +72,11 @@ def eager(size):
 def scaling(size):
     entrants = {
         "sparsemax": Jax(rx.sparsemax),
-        "entmax-1.5": Jax(rx.entmax, mass_only=True),
         "one_hot": Jax(rx.one_hot, mass_only=True),
         "jax.nn.softmax": Jax(jax.nn.softmax, mass_only=True),
     }
-    rows = size // 1024
+    # Every size must be past the caches, and past the point where each call maps fresh memory.
+    rows = max(size // 1024, 10_000)
     for shape in (rows, 1024), (10 * rows, 1024), (rows, 10_240):
         yield f"{shape[0]:,} x {shape[1]:,}", on_logits(entrants, shape)
 

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ROUNDS = 15
-SECONDS_PER_RACE = 1.5
+ROUNDS = 9
 SECONDS_PER_SAMPLE = 0.02
 
 
@@ -136,8 +135,7 @@ def _interleave(entrants):
     """The median seconds per call, taking turns so that any drift in the machine is shared."""
     once = {name: _sample(entrant, 1) for name, entrant in entrants.items()}
     calls = {name: max(1, round(SECONDS_PER_SAMPLE / s)) for name, s in once.items()}
-    rounds = np.clip(int(SECONDS_PER_RACE / sum(once.values())), 5, ROUNDS)
     samples = [
-        [_sample(entrant, calls[name]) for name, entrant in entrants.items()] for _ in range(rounds)
+        [_sample(entrant, calls[name]) for name, entrant in entrants.items()] for _ in range(ROUNDS)
     ]
     return dict(zip(entrants, np.median(samples, axis=0), strict=True))

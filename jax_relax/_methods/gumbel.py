@@ -48,6 +48,9 @@ class Gumbel(Method):
     def logit_noise(self, rows: Rows) -> Array:
         return gumbel_noise(rows.key, rows)
 
+    def choose(self, rows: Rows) -> Array:
+        return self.base.choose(rows)
+
     def weights(self, rows: Rows) -> Array:
         return self.base.weights(rows)
 
