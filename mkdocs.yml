@@ -4,6 +4,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [tables.css]
 markdown_extensions:
   - admonition
   - pymdownx.highlight

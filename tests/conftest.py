@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 from checking import MAPPERS
 from hypothesis import settings
@@ -14,6 +15,13 @@ def _compile_quickly(request):
     jax.config.update(
         "jax_disable_most_optimizations", not marked and jax.default_backend() == "cpu"
     )
+
+
+@pytest.fixture(autouse=True)
+def _restore_print_options():
+    """Some pages and examples change them, and the doctests compare printed arrays."""
+    with np.printoptions():
+        yield
 
 
 @pytest.fixture
