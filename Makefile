@@ -23,7 +23,7 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:

@@ -17,7 +17,6 @@ from checking import assert_close
 
 import jax_relax as rx
 
-pytestmark = pytest.mark.examples
 EXAMPLES = sorted(Path(pointer_decoder.__file__).parent.glob("*.py"))
 
 

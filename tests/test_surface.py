@@ -52,7 +52,7 @@ def test_names_and_signatures_are_as_promised():
     assert list(surface()) == promised
 
 
-@pytest.mark.parametrize("module", map(importlib.import_module, MODULES), ids=MODULES)
+@pytest.mark.parametrize("module", [*map(importlib.import_module, MODULES)], ids=MODULES)
 def test_everything_public_is_meant_and_documented(module):
     assert {n for n in vars(module) if n[0] != "_"} - {"nnx", "linen"} == set(module.__all__)
     reference = "".join(page.read_text() for page in PACKAGE.parent.glob("docs/api*.md"))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core.reductions import class_ids, kth_largest
-from jax_relax._core.rules import select, variation, with_tangent
+from jax_relax._core.rules import stand_in, variation, with_tangent
 
 
 @jax.tree_util.register_dataclass
@@ -60,12 +60,13 @@ def pinned(logits: Array, pivot: Array) -> tuple[Array, Array]:
 
     A row with an infinite pivot becomes a tie between the entries that equal it.
     """
-    infinite = jnp.isinf(pivot)
+    offset = jnp.where(jnp.isinf(pivot), pivot, 0)
+    finite_pivot = jnp.where(jnp.isinf(pivot), 0, pivot)
+    fixed = lax.stop_gradient(logits)
     # XLA may fuse a caller's `x * 50` into `x * 50 - pivot` without rounding in between, and a cold
-    # temperature turns that sliver into NaN. Subtracting a computed zero first forces the rounding.
-    rounded = logits - jnp.where(infinite, pivot, 0)
-    tie = lax.stop_gradient(jnp.where(logits == pivot, 0, rounded))
-    return select(infinite, tie, rounded), jnp.where(infinite, 0, pivot)
+    # temperature turns that sliver into NaN.
+    exact = jnp.where(fixed == pivot, finite_pivot, fixed - offset)
+    return stand_in(exact, logits), finite_pivot
 
 
 def with_logits(rows: Rows, logits: Array) -> Rows:

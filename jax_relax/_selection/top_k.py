@@ -70,7 +70,8 @@ def k_hot(
         raise ValueError(
             f"{type(options.method).__name__} relaxes the choice of one class, so k_hot with k={k} "
             "has no meaning for it. Use 'gumbel_softmax' to sample without replacement, or "
-            "gather_top_k, which takes every method."
+            "gather_top_k, which takes every method. A method of your own opts in with "
+            "supports_k_hot."
         )
     return _k_hot(logits, options, k=k)
 
