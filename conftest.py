@@ -11,4 +11,5 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 
 def pytest_runtest_teardown():
     # JAX's caches grow to millions of objects, which every full collection would walk again.
+    gc.collect()
     gc.freeze()
