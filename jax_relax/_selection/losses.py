@@ -70,8 +70,8 @@ def entmax_loss(
         logits: Real scores of any shape.
         labels: Distributions in the shape of `logits`, or integers in that shape without the
             class axis. With a tuple axis, an integer counts through the classes in row-major
-            order. A label out of range gives NaN; one on a masked class gives `+inf` and no
-            gradient.
+            order. A label out of range gives NaN, and one on a masked class `+inf`. Neither has a
+            gradient, so the losses of padding labels can be masked afterwards.
         alpha: As in `entmax`.
         axis: The class axis, or a tuple of axes.
         where: As in `one_hot`. A fully masked row gives 0.
@@ -122,18 +122,20 @@ def _loss(logits: Array, labels: Array, alpha: Array, options: Options) -> Array
     rows, outcome = choice.rows, choice.outcome
     if labels.ndim == logits.ndim:
         targets = options.axes.to_rows(labels).astype(rows.logits.dtype)
+        out_of_range = jnp.bool_(False)
     else:
         labels = labels.astype(int)[..., None]
         targets = (labels == class_ids(rows.logits).astype(int)).astype(rows.logits.dtype)
         out_of_range = (labels < 0) | (labels >= options.axes.num_classes)
-        outcome = outcome._replace(invalid=outcome.invalid | out_of_range)
     masked = rows.logits == -jnp.inf
     impossible = jnp.any(masked & (targets > 0), axis=-1, keepdims=True)
 
     loss = rules.register(_fenchel_young, forward_mode=options.forward_mode)(
         choice.method, rows, rules.select(masked, 0, targets), options.per_row(alpha, targets.dtype)
     )
-    loss = jnp.where(outcome.exhausted, 0, outcome.poison(jnp.where(impossible, jnp.inf, loss)))
+    # Selected, so that the caller can mask the loss of a padding label and keep a finite gradient.
+    loss = jnp.where(out_of_range, jnp.nan, jnp.where(impossible, jnp.inf, loss))
+    loss = jnp.where(outcome.exhausted, 0, outcome.poison(loss))
     return loss[..., 0].astype(result_dtype(logits))
 
 

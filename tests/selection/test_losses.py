@@ -66,7 +66,17 @@ def test_degenerate_rows():
     loss, pullback = jax.vjp(lambda x: rx.sparsemax_loss(x, labels, where=where), logits)
     np.testing.assert_array_equal(loss, [0.0625, np.inf, np.nan, np.nan, 0])
     gradient = pullback(jnp.ones(5))[0]
-    assert_close(gradient[np.array([0, 1, 4])], [[-0.25, 0.25, 0], [0, 0, 0], [0, 0, 0]], 0)
+    assert_close(gradient, [[-0.25, 0.25, 0]] + [[0, 0, 0]] * 4, 0)
+
+
+def test_padding_labels_can_be_masked_afterwards():
+    real = LABELS % 2 == 0
+
+    def total(logits, alpha, labels):
+        return rx.entmax_loss(logits, labels, alpha=alpha).sum(where=real)
+
+    step = jax.jit(jax.value_and_grad(total, (0, 1)))
+    assert_close(step(LOGITS, 1.3, np.where(real, LABELS, -100)), step(LOGITS, 1.3, LABELS), 0)
 
 
 def test_bad_labels():
