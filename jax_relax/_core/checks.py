@@ -42,6 +42,16 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(size in (1, full) for size, full in trailing)
 
 
+def is_boxed(x: Any) -> bool:
+    """Whether `x` stands for one array, as an `nnx.Param` does, though it is a pytree."""
+    return hasattr(type(x), "__jax_array__")
+
+
+def unboxed(x: Any) -> Any:
+    """The array that `x` stands for, so that no result is wrapped as a parameter; else `x`."""
+    return x.__jax_array__() if is_boxed(x) else x
+
+
 def check_real(name: str, x: ArrayLike) -> Array:
     """Returns `x` as an array of floats, integers or booleans."""
     x = jnp.asarray(x)

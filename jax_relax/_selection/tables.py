@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.checks import unboxed, working_dtype
 from jax_relax._core.compiled import join_specs, spec_of
 
 PyTree = Any
@@ -19,7 +19,7 @@ PyTree = Any
 
 def check_values(values: PyTree) -> PyTree:
     """Returns the pytree with every leaf an array."""
-    return jax.tree.map(jnp.asarray, values)
+    return jax.tree.map(jnp.asarray, unboxed(values))
 
 
 def resolve_batch_dims(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.checks import is_inexact
+from jax_relax._core.checks import is_inexact, unboxed
 from jax_relax._core.rules import with_pullback
 from jax_relax._transforms.gradient_entries import is_array, match_gradients, positional_names
 
@@ -108,7 +108,7 @@ def _check_result(result: Any, title: str) -> tuple[Any, Callable[..., Any]]:
             f"{title} must return (value, grad_fn) to be used with custom_gradient, got "
             f"{jax.tree.map(lambda x: type(x).__name__, result)}."
         )
-    return jax.tree.map(jnp.asarray, result[0]), result[1]
+    return jax.tree.map(jnp.asarray, unboxed(result[0])), result[1]
 
 
 def _call(grad_fn: Callable[..., Any], upstream: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_relax._core.checks import broadcasts_to, is_inexact
+from jax_relax._core.checks import broadcasts_to, is_boxed, is_inexact
 from jax_relax._core.rules import batched_like
 
 
@@ -69,7 +69,8 @@ def _per_leaf(name: str, arg: Any, entry: Any) -> list[Any]:
 
     def spread(gradient: Any, subtree: Any) -> list[Any]:
         structure: Any = jax.tree.structure(subtree)
-        if gradient is not None and not jax.tree_util.treedef_is_leaf(structure):
+        is_one_array = is_boxed(subtree) or jax.tree_util.treedef_is_leaf(structure)
+        if gradient is not None and not is_one_array:
             raise ValueError("One gradient was given for several leaves.")
         return [gradient] * structure.num_leaves
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_flag, is_inexact, working_dtype
+from jax_relax._core.checks import check_flag, is_inexact, unboxed, working_dtype
 
 P = ParamSpec("P")
 
@@ -70,8 +70,8 @@ def straight_through(
 
     def function_with_surrogate(*args: P.args, **kwargs: P.kwargs) -> Any:
         fixed_args, fixed_kwargs = _stop_gradient((args, kwargs))
-        value = _stop_gradient(forward(*fixed_args, **fixed_kwargs))
-        relaxed = surrogate(*args, **kwargs)
+        value = _stop_gradient(unboxed(forward(*fixed_args, **fixed_kwargs)))
+        relaxed = unboxed(surrogate(*args, **kwargs))
         structures: list[Any] = [jax.tree.structure(value), jax.tree.structure(relaxed)]
         if structures[0] != structures[1]:
             raise ValueError(
