@@ -107,6 +107,11 @@ def threshold(s):
     return jnp.where(late, s[0], s[1])
 
 
+def condition(s):
+    index = jnp.argmax(s[0, :2])
+    return jnp.where(index, s[0], s[1])
+
+
 def scatter(s):
     index = jnp.argmax(s[0])
     return jnp.zeros(N).at[index].set(1.0)
@@ -177,6 +182,7 @@ def in_shard_map(s):
         (coordinates, "// N", "rx.argmax"),
         (parity, "% 2", "rx.one_hot"),
         (threshold, "> 2", "rx.argmax"),
+        (condition, "jnp.where", "rx.one_hot"),
         (scatter, ".set", "rx.one_hot"),
         (window, "dynamic_slice", "rx.gather"),
         (short_table, "[:3]", "rx.gather"),
@@ -322,3 +328,22 @@ def test_an_nnx_model_may_be_the_function(wrap, relaxed):
 def test_numpy_arguments_may_be_indexed():
     gradient = jax.grad(rx.relax(lambda s, table: table[best(s)].sum()))(SCORES, np.asarray(TABLE))
     assert_close(gradient, gradient_of_rows())
+
+
+class Decorated(nn.Module):
+    @nn.compact
+    @rx.relax
+    def __call__(self, x):
+        return TABLE[best(nn.Dense(N)(x))]
+
+
+class Wrapping(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return rx.relax(nn.Dense(N))(x)
+
+
+@pytest.mark.parametrize("module", [Decorated, Wrapping])
+def test_inside_a_linen_module_is_refused(module):
+    with pytest.raises(ValueError, match=r"inside the Linen module.*model\.apply"):
+        module().init(jax.random.key(0), SCORES)

@@ -33,6 +33,7 @@ _COMPARISON = (
     "rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)(a - b) for a > b, "
     "or rx.one_hot(scores) for scores == scores.max()"
 )
+_STEP = "rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)(x)"
 _CAST = (
     "rx.take(values, position) for values[position.astype(int)], "
     "or rx.straight_through(jnp.trunc, lambda x: x)(x)"
@@ -64,6 +65,7 @@ _KNOWN = {
     "approx_top_k": ("top_k indices", Kind.CHOICE, _TOP_K),
     "sort": ("sort indices", Kind.CHOICE, _TOP_K),
     "convert_element_type": ("cast to integer", Kind.THRESHOLD, _CAST),
+    "heaviside": ("heaviside", Kind.THRESHOLD, _STEP),
     "stop_gradient": ("stop_gradient", Kind.MEANT, _STOPPED),
     **dict.fromkeys(CUSTOM_RULES, ("custom derivative rule", Kind.MEANT, _RULE)),
     **_ROUNDING,
@@ -75,7 +77,20 @@ _DISCRETE_SAMPLERS = frozenset(
 )
 
 # These return floats. Any other primitive blocks a gradient by returning integers or booleans.
-ZERO_DERIVATIVE = frozenset({*_ROUNDING, "stop_gradient", "bitcast_convert_type"})
+_ZERO_DERIVATIVE = frozenset({*_ROUNDING, "heaviside", "stop_gradient", "bitcast_convert_type"})
+
+
+def has_zero_derivative(step: Step) -> bool:
+    """Whether a step blocks the gradient even of its float results."""
+    return _name(step) in _ZERO_DERIVATIVE
+
+
+def _name(step: Step) -> str:
+    # Only to pass on a NaN, `jnp.heaviside` selects its input, which would look like a live path.
+    if step.name == "select_n" or step.name in _COMPARISONS:
+        callers = (outer.params.get("name") for outer in step.ancestors())
+        return "heaviside" if "heaviside" in callers else step.name
+    return step.name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +106,7 @@ class Blocker:
     def at(cls, step: Step) -> Self:
         """Describes a step that blocks."""
         place = step.place
-        operation, kind, mend = _KNOWN.get(step.name, (step.name, Kind.THRESHOLD, _OTHER))
+        operation, kind, mend = _KNOWN.get(_name(step), (step.name, Kind.THRESHOLD, _OTHER))
         if step.name == "convert_element_type" and step.outputs[0].aval.dtype == bool:
             operation, mend = "cast to bool", _COMPARISON
         if place.sampler in _DISCRETE_SAMPLERS and kind is not Kind.MEANT:

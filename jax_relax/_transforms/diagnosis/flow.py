@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Iterable
 
-from jax_relax._transforms.diagnosis.blockers import ZERO_DERIVATIVE, Blocker, Kind
+from jax_relax._transforms.diagnosis.blockers import Blocker, Kind, has_zero_derivative
 from jax_relax._transforms.diagnosis.custom_rules import dependencies, gradient_routes
 from jax_relax._transforms.program.graph import BRANCH, CUSTOM_RULES, Program, Step, Value
 
@@ -84,7 +84,7 @@ def _transfer(step: Step, operands: list[Flow]) -> list[Flow]:
         # Whatever was blocked earlier was not going to get a gradient anyway.
         flow = Flow(flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD), flow.blocked)
         flow = flow.without(Kind.CHOICE, flow.live).without(Kind.THRESHOLD, flow.live)
-    smooth = step.name not in ZERO_DERIVATIVE
+    smooth = not has_zero_derivative(step)
     return [flow if smooth and value.is_inexact else _stop(flow, step) for value in step.outputs]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ def trace(
     # A model may come as the function itself, or as the object of a bound method.
     function, receiver = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (_call, fn)
     arguments = Arguments([*args, kwargs, receiver])
+    _check_outside_linen(arguments.leaves)
     chosen = [n for n, leaf in enumerate(arguments.leaves) if is_input(leaf)]
     given = [leaf.value for leaf in arguments.leaves]
     returned: list[Any] = []
@@ -89,6 +91,17 @@ def check_function(transform: str, fn: Any) -> None:
             f"fn must be a function, got {type(fn).__name__}. "
             f"Pass {transform} the function itself, not its result."
         )
+
+
+def _check_outside_linen(leaves: list[Leaf]) -> None:
+    """A Linen module that is being initialised would keep our tracers as its variables."""
+    linen: Any = sys.modules.get("flax.linen")
+    for module in (leaf.value for leaf in leaves):
+        if linen and isinstance(module, linen.Module) and module.scope and module.is_initializing():
+            raise ValueError(
+                f"A function cannot be traced from inside the Linen module {type(module).__name__}"
+                ", whose variables it would corrupt. Pass model.apply, or the loss that calls it."
+            )
 
 
 def _on_device(x: Any) -> Any:

@@ -127,7 +127,7 @@ class _Tracker:
         index, other = sorted(step.inputs, key=lambda value: value not in self.facts)
         fact = self.facts[index]
         caller = step.parent and step.parent.params.get("name")
-        if caller == "remainder":  # Part of the arithmetic of `%`, and no metric.
+        if caller in ("remainder", "_where"):  # Part of `%`, or of an integer condition: no metric.
             return self._arithmetic(step) or (None, None)
         if other in self.facts or isinstance(fact, Flags):
             return None, None
