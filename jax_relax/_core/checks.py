@@ -44,7 +44,7 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def is_boxed(x: Any) -> bool:
     """Whether `x` stands for one array, as an `nnx.Param` does, though it is a pytree."""
-    return hasattr(type(x), "__jax_array__")
+    return not isinstance(x, Array) and hasattr(type(x), "__jax_array__")
 
 
 def unboxed(x: Any) -> Any:
@@ -75,7 +75,12 @@ def check_mask(where: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
     """Returns `where` as a boolean or integer array that broadcasts to the logits."""
     if where is None:
         return None
-    where = check_real("where", where)
+    given, where = where, check_real("where", where)
+    if jnp.issubdtype(where.dtype, jnp.signedinteger) and _has_negative_entries(given):
+        raise ValueError(
+            "where must be a boolean or 0/1 integer mask, got negative entries. If the mask is "
+            "additive, add it to the logits; if they mark padding, pass where=(mask >= 0)."
+        )
     if is_float(where):
         raise TypeError(
             f"where must be a boolean or 0/1 integer mask, got dtype {where.dtype}. If nonzero "
@@ -87,6 +92,12 @@ def check_mask(where: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
             "Shapes align from the right: add the missing axes, as in mask[:, None, :]."
         )
     return where
+
+
+def _has_negative_entries(x: Any) -> bool:
+    """As far as this process can tell: not of a traced array, or one spread over several hosts."""
+    known = (leaf for leaf in jax.tree.leaves(x) if not isinstance(leaf, jax.core.Tracer))
+    return any(getattr(a, "is_fully_addressable", True) and np.any(np.less(a, 0)) for a in known)
 
 
 def concrete(name: str, value: Any) -> np.ndarray | None:
@@ -128,7 +139,8 @@ def check_key(key: Any, user: str) -> Array:
     """Checks that `key` is one PRNG key, of either style."""
     if key is None:
         raise ValueError(f"{user} draws noise and needs a key: pass key=jax.random.key(seed).")
-    dtype = getattr(key, "dtype", None)
+    key = unboxed(key)
+    dtype = key.dtype if isinstance(key, Array | np.ndarray) else None
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not typed and (dtype != np.uint32 or key.ndim == 0):
         given = repr(key) if dtype is None else f"an array of dtype {dtype} and shape {key.shape}"

@@ -33,3 +33,8 @@ def test_the_result_is_an_array_and_the_gradient_reaches_the_param(name):
     step = jax.jit(jax.value_and_grad(loss))
     value, gradient = step(nnx.Param(TABLE))
     assert_close((value, gradient[...]), step(TABLE), 0)
+
+
+def test_rngs_in_place_of_a_key_are_named():
+    with pytest.raises(TypeError, match=r"(?s)key must be a PRNG key.*Rngs"):
+        rx.gumbel_softmax(nnx.Rngs(0), SCORES)
