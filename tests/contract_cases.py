@@ -116,7 +116,7 @@ def _fixed(name, function, *accepted):
 
 def _lookup(score):
     return lambda x, v, **options: rx.lookup(
-        x[:, :FEATURES], v.mean(axis=0), score=score, chunk_size=2, **options
+        x[:, :FEATURES], v.mean(axis=0), score=score, chunk_size=3, **options
     )
 
 

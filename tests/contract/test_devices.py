@@ -57,11 +57,15 @@ def test_explicit_meshes(case, spec):
     check_on_mesh(case, AxisType.Explicit, spec)
 
 
+@over(COVERING)
+def test_auto_meshes_sharded_on_the_classes(case):
+    check_on_mesh(case, AxisType.Auto, P(None, "x"))
+
+
 @over(COVERING[:2])
-@pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["batch", "class"])
-def test_auto_meshes(case, spec):
+def test_auto_meshes_sharded_on_the_batch(case):
     """Two cases serve: on an Explicit mesh, every body already runs with its axes made Auto."""
-    check_on_mesh(case, AxisType.Auto, spec)
+    check_on_mesh(case, AxisType.Auto, P("x"))
 
 
 def check_on_mesh(case, axis_type, spec):

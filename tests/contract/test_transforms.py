@@ -41,9 +41,10 @@ def test_mapping_over_any_argument_matches_a_loop(case):
 
         return jax.jit(jax.value_and_grad(total))(INPUTS)
 
-    # The temperature alone is the trap, as a hard value ignores it. The other groups take turns.
+    # The temperature alone is the trap, as a hard value ignores it. The last groups take turns.
     others = [["values", "logits"], ["where"], ["values"], ["key"], ["logits", "key", "where"]]
-    for names in ["temperature"], others[COVERING.index(case) % len(others)]:
+    turn = others[COVERING.index(case) % len(others)]
+    for names in ["temperature"], ["key", "values"], ["logits", "where"], turn:
         swapped = {name: OTHER[name] for name in names}
         value, gradients = plain(
             *({k: swapped.get(k, v) for k, v in d.items()} for d in (INPUTS, FIXED))
