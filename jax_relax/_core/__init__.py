@@ -1,1 +1,1 @@
-"""Axes, argument checks, derivative rules and the threshold solver."""
+"""Axes, argument checks, the map interface, derivative rules and the threshold solver."""

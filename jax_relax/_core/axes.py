@@ -1,4 +1,4 @@
-"""Moves between the caller's layout and rows with the classes on the last axis."""
+"""The class axes of the caller's layout, and how several become one."""
 
 import dataclasses
 import math
@@ -66,20 +66,30 @@ class ClassAxes:
     def keepdims_shape(self) -> tuple[int, ...]:
         return tuple(1 if a in self.axes else size for a, size in enumerate(self.shape))
 
-    def to_rows(self, x: Array) -> Array:
-        """Lays out an array that broadcasts to the logits as `[..., classes]` or `[..., 1]`."""
-        x = x.reshape((1,) * (len(self.shape) - x.ndim) + x.shape)
-        x = jnp.moveaxis(x, self.axes, self._last_axes)
-        batch = x.shape[: -len(self.axes)]
-        if all(size == 1 for size in x.shape[len(batch) :]):
-            return x.reshape(*batch, 1)
-        return jnp.broadcast_to(x, batch + self.class_shape).reshape(*batch, self.num_classes)
+    @property
+    def axis(self) -> int:
+        """Where `merge` leaves the classes, counted from the end."""
+        return min(self.axes) - len(self.batch_shape) - 1
 
-    def from_rows(self, rows: Array) -> Array:
-        """Returns `[..., classes]` to the layout of the logits."""
-        rows = rows.reshape(self.batch_shape + self.class_shape)
-        return jnp.moveaxis(rows, self._last_axes, self.axes)
+    def merge(self, x: Array) -> Array:
+        """Gives an array that broadcasts to the logits one class axis, of size 1 if it can be.
+
+        A single axis stays where it is, and so do neighbours that are named in order.
+        """
+        x = x.reshape((1,) * (len(self.shape) - x.ndim) + x.shape)
+        x = jnp.moveaxis(x, self.axes, self._together)
+        before, after = x.shape[: self._together.start], x.shape[self._together.stop :]
+        if all(x.shape[a] == 1 for a in self._together):
+            return x.reshape(*before, 1, *after)
+        x = jnp.broadcast_to(x, before + self.class_shape + after)
+        return x.reshape(*before, self.num_classes, *after)
+
+    def split(self, x: Array) -> Array:
+        """The inverse of `merge`, for an array with as many entries as the logits."""
+        first = self._together.start
+        x = x.reshape(self.batch_shape[:first] + self.class_shape + self.batch_shape[first:])
+        return jnp.moveaxis(x, self._together, self.axes)
 
     @property
-    def _last_axes(self) -> tuple[int, ...]:
-        return tuple(range(-len(self.axes), 0))
+    def _together(self) -> range:
+        return range(min(self.axes), min(self.axes) + len(self.axes))

@@ -1,78 +1,164 @@
-"""Reductions along the class axis, which is the last. All keep it, with size 1."""
+"""Reductions along the class axis, each in the form that suits the platform.
+
+The axis is counted from the end, and stays in the result with size 1.
+"""
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# XLA's CPU backend reduces through a library call for each row, which dominates on short rows.
-# These are the lengths up to which two ways around it were measured to win.
-_MAX_CLASSES_TO_UNROLL = 4
-_MAX_CLASSES_TO_SUM_JOINTLY = 16
+from jax_relax._core import platforms
+from jax_relax._core.folds import Parts, Rule, fold, fold_at_once
+from jax_relax._core.rules import batched_like
+
+# Past this length, a CPU's library call is the faster way to a plain sum.
+_MAX_CLASSES_TO_FOLD_SUMS = 32
 
 
-def _reduce(x: Array, pairwise: Callable[..., Array], whole: Callable[..., Array]) -> Array:
-    if x.shape[-1] > _MAX_CLASSES_TO_UNROLL:
-        return whole(x, axis=-1, keepdims=True)
-    return functools.reduce(pairwise, jnp.split(x, x.shape[-1], axis=-1))
-
-
-def row_sum(x: Array) -> Array:
-    """The sum of each row."""
-    return _reduce(x, lax.add, jnp.sum)
-
-
-def spread(per_row: Array, classes: int) -> Array:
-    """Makes `[..., 1]` broadcast over the classes in the way whose transpose is `row_sum`."""
-    if classes > _MAX_CLASSES_TO_UNROLL:
-        return per_row
-    return jnp.concatenate([per_row] * classes, axis=-1)
-
-
-def row_sums(a: Array, b: Array) -> tuple[Array, Array]:
-    """Two row sums, for code that is not differentiated."""
-    if a.shape[-1] > _MAX_CLASSES_TO_SUM_JOINTLY:
-        return row_sum(a), row_sum(b)
-    zero = jnp.zeros((), a.dtype)
-    sums = lax.reduce((a, b), (zero, zero), lambda x, y: (x[0] + y[0], x[1] + y[1]), [a.ndim - 1])
-    return sums[0][..., None], sums[1][..., None]
-
-
-def row_max(x: Array) -> Array:
-    """The largest entry of each row, for code that is not differentiated."""
-    return _reduce(x, lax.max, jnp.max)
-
-
-def kth_largest(x: Array, k: int) -> Array:
-    """The k-th largest entry of each row, or NaN if the row holds one."""
-    largest = row_max(x)
-    if k == 1:
-        return largest
-    # A minimum, because slicing the result makes XLA fall back to a full sort.
-    kth = jnp.min(lax.top_k(x, k)[0], axis=-1, keepdims=True)
-    return jnp.where(jnp.isnan(largest), largest, kth)
-
-
-def class_ids(x: Array) -> Array:
+def class_ids(x: Array, axis: int = -1) -> Array:
     """0, 1, 2, ... along the class axis, broadcastable to `x`."""
-    return lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 1) + x.shape[-1:], x.ndim - 1)
+    shape = [1] * x.ndim
+    shape[axis] = x.shape[axis]
+    return lax.broadcasted_iota(jnp.int32, shape, x.ndim + axis)
 
 
-def first_true(flags: Array) -> Array:
+def row_sum(x: Array, axis: int = -1) -> Array:
+    """The sum of each row."""
+    return row_sums((x,), axis)[0]
+
+
+def row_sums(parts: Parts, axis: int) -> Parts:
+    """The row sums of several arrays of one shape."""
+    if platforms.is_whole(parts[0], axis) and parts[0].shape[axis] <= _MAX_CLASSES_TO_FOLD_SUMS:
+        return _short_sums(parts, axis)
+    return _plain_sums(parts, axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _short_sums(parts: Parts, axis: int) -> Parts:
+    def folded(parts: Parts) -> Parts:
+        if len(parts) == 1:
+            return _fold_with_ids(lambda a, b: (a[0] + b[0], a[1] | b[1]), parts[0], 0, axis)[:1]
+        return fold(lambda a, b: tuple(map(lax.add, a, b)), parts, (0,) * len(parts), axis)
+
+    return _together(platforms.on_cpu(folded, lambda parts: _plain_sums(parts, axis), parts))
+
+
+@_short_sums.defjvp
+def _(axis: int, primals: tuple[Parts], tangents: tuple[Parts]) -> tuple[Parts, Parts]:
+    return jax.jvp(lambda parts: _together(_plain_sums(parts, axis)), primals, tangents)
+
+
+def _plain_sums(parts: Parts, axis: int) -> Parts:
+    return tuple(x.sum(axis, keepdims=True) for x in parts)
+
+
+def _together(results: Parts) -> Parts:
+    """A fold's results are all batched if any is, and its derivative rule must agree with it."""
+    return tuple(batched_like(result, results) for result in results)
+
+
+def _fold_with_ids(rule: Rule, x: Array, start: Any, axis: int) -> Parts:
+    """Folds `(x, class_ids)`. The first result reads the second, so that XLA keeps both.
+
+    It would otherwise be left with a plain reduction again.
+    """
+    ids = jnp.broadcast_to(class_ids(x, axis), x.shape)
+    result, index = fold(rule, (x, ids), (start, x.shape[axis] - 1), axis)
+    return jnp.where(index < 0, 0, result), index
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def peak(x: Array, axis: int = -1) -> Parts:
+    """The largest entry of each row, or NaN if it holds one, and the first index that reaches it.
+
+    Not for differentiated code.
+    """
+
+    def larger(a: Parts, b: Parts) -> Parts:
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.max(a[0], b[0]), lax.select(first, a[1], b[1])
+
+    def plain(x: Array) -> Parts:
+        largest = x.max(axis, keepdims=True)
+        return largest, first_true(x >= largest, axis)
+
+    def tuned(x: Array) -> Parts:
+        if platforms.is_whole(x, axis):
+            return _fold_with_ids(larger, x, -jnp.inf, axis)
+        # With jax 0.10 and 0.11, a CPU's plain maximum drops NaN from 4,096 elements on.
+        (largest, index), magnitude = plain(x), jnp.abs(x).sum(axis, keepdims=True)
+        return jnp.where(jnp.isnan(magnitude), magnitude, largest), index
+
+    return platforms.on_cpu(tuned, plain, x)
+
+
+def row_max(x: Array, axis: int = -1) -> Array:
+    """The largest entry of each row, or NaN if it holds one. Not for differentiated code."""
+    return peak(x, axis)[0]
+
+
+def row_min(x: Array, axis: int = -1) -> Array:
+    """The smallest entry of each row, or NaN if it holds one. Not for differentiated code."""
+    return -row_max(-x, axis)
+
+
+def first_true(flags: Array, axis: int = -1) -> Array:
     """The index of the first True in each row; the last index if there is none."""
-    # Unlike argmax, a plain minimum vectorises on CPU and is one all-reduce when sharded.
-    return jnp.min(jnp.where(flags, class_ids(flags), flags.shape[-1] - 1), axis=-1, keepdims=True)
+    # Unlike argmax, a plain minimum joins a GPU's chain and is one all-reduce when sharded.
+    ids = jnp.where(flags, class_ids(flags, axis), flags.shape[axis] - 1)
+    return ids.min(axis, keepdims=True)
 
 
-def top_k_flags(x: Array, cutoff: Array, k: int) -> Array:
-    """True at the `k` largest entries, given the k-th largest. Ties take the lowest indices."""
-    if k == 1:
-        return class_ids(x) == first_true(x >= cutoff)
-    above, tied = x > cutoff, x == cutoff
-    places_left = k - jnp.sum(above, axis=-1, keepdims=True, dtype=jnp.int32)
-    return above | (tied & (jnp.cumsum(tied, axis=-1, dtype=jnp.int32) <= places_left))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def centred(weights: Array, vector: Array, axis: int) -> Parts:
+    """`vector` less its weighted mean, and the total weight, or 1 for a row that has none.
+
+    Where one weight dwarfs the rest, the mean rounds to that class's entry. Its small difference
+    from the mean is a confident choice's whole gradient, and is kept to full relative precision.
+    Whatever `vector` holds at a weight of zero affects that entry alone.
+    """
+    for_cpu = functools.partial(_centred_in_one_pass, fold, axis=axis)
+    for_others = twice = functools.partial(_centred_twice, axis=axis)
+    if not platforms.is_whole(weights, axis):
+        for_cpu = twice
+    if not platforms.is_fusable(weights, axis):
+        for_others = functools.partial(_centred_in_one_pass, fold_at_once, axis=axis)
+    return _together(platforms.on_cpu(for_cpu, for_others, weights, vector))
+
+
+@centred.defjvp
+def _(axis: int, primals: Parts, tangents: Parts) -> tuple[Parts, Parts]:
+    return jax.jvp(lambda w, v: _together(_centred_twice(w, v, axis)), primals, tangents)
+
+
+def _centred_twice(weights: Array, vector: Array, axis: int) -> Parts:
+    """The second mean is the rounding error of the first."""
+    total = _nonzero(weights.sum(axis, keepdims=True))
+    for _ in range(2):
+        vector -= (weights * jnp.where(weights == 0, 0, vector)).sum(axis, keepdims=True) / total
+    return vector, total
+
+
+def _centred_in_one_pass(fold: Any, weights: Array, vector: Array, axis: int) -> Parts:
+    """Sums `weights * (vector - origin)`, always moving the origin to the heavier side's."""
+
+    def merge(a: Parts, b: Parts) -> Parts:
+        (mass_a, origin_a, moment_a), (mass_b, origin_b, moment_b) = a, b
+        keep_a, gap = mass_a > mass_b, origin_b - origin_a
+        moved = lax.select(keep_a, mass_b, -mass_a) * gap
+        return mass_a + mass_b, lax.select(keep_a, origin_a, origin_b), moment_a + moment_b + moved
+
+    parts = weights, jnp.where(weights == 0, 0, vector), jnp.zeros_like(vector)
+    total, origin, moment = fold(merge, parts, (0, 0, 0), axis)
+    return (vector - origin) - moment / _nonzero(total), _nonzero(total)
+
+
+def _nonzero(total: Array) -> Array:
+    return jnp.where(total == 0, 1, total)
 
 
 @jax.custom_batching.custom_vmap

@@ -1,13 +1,16 @@
-"""Logits in the one form that methods see."""
+"""Logits in the form that the hooks of a `Method` see."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.reductions import class_ids, kth_largest
-from jax_relax._core.rules import stand_in, variation, with_tangent
+from jax_relax._core.checks import working_dtype
+from jax_relax._core.logits import Logits, pinned, scale
+from jax_relax._core.reductions import class_ids
+from jax_relax._core.rules import variation
 
 
 @jax.tree_util.register_dataclass
@@ -55,46 +58,17 @@ class Rows:
         return jnp.asarray(class_ids(self.logits) == self.index, self.logits.dtype)
 
 
-def pinned(logits: Array, pivot: Array) -> tuple[Array, Array]:
-    """Logits that equal their pivot exactly where they reach it, and that pivot, made finite.
-
-    A row with an infinite pivot becomes a tie between the entries that equal it.
-    """
-    offset = jnp.where(jnp.isinf(pivot), pivot, 0)
-    finite_pivot = jnp.where(jnp.isinf(pivot), 0, pivot)
-    fixed = lax.stop_gradient(logits)
-    # XLA may fuse a caller's `x * 50` into `x * 50 - pivot` without rounding in between, and a cold
-    # temperature turns that sliver into NaN.
-    exact = jnp.where(fixed == pivot, finite_pivot, fixed - offset)
-    return stand_in(exact, logits), finite_pivot
+def as_rows(logits: Logits, pivot: Array, key: Array | None, index: Array | None = None) -> Rows:
+    """The logits with their classes moved last, widened and masked."""
+    last = functools.partial(jnp.moveaxis, source=logits.axis, destination=-1)
+    index = None if index is None else last(index)
+    return Rows(
+        *pinned(last(logits.masked), last(pivot)), last(logits.temperature), key, index, logits.k
+    )
 
 
-def with_logits(rows: Rows, logits: Array) -> Rows:
-    """The same rows with other logits, such as noisy ones, and the pivot to match."""
-    logits, pivot = pinned(logits, kth_largest(lax.stop_gradient(logits), rows.k))
-    return dataclasses.replace(rows, logits=logits, pivot=pivot)
-
-
-def centre(rows: Rows) -> Array:
-    """`logits - pivot`, to which noise can be added without being lost in a large offset."""
-    return rows.logits - rows.pivot
-
-
-def gumbel_noise(key: Array | None, rows: Rows) -> Array:
-    """One standard Gumbel number per logit."""
-    assert key is not None
-    return jax.random.gumbel(key, rows.logits.shape, rows.logits.dtype)
-
-
-def _scale_tangent(scores: Array, args: tuple[Array, ...], tangents: tuple[Array, ...]) -> Array:
-    *_, temperature = args
-    d_logits, d_pivot, d_temperature = tangents
-    finite = jnp.isfinite(scores)
-    tangent = (d_logits - d_pivot - jnp.where(finite, scores, 0) * d_temperature) / temperature
-    return jnp.where(finite, tangent, 0)
-
-
-# (logits - pivot) / temperature, in which an infinite entry leaves every gradient clean.
-scale = with_tangent(
-    lambda logits, pivot, temperature: (logits - pivot) / temperature, _scale_tangent
-)
+def as_logits(rows: Rows) -> Logits:
+    """The same rows, for a map."""
+    values = jnp.asarray(rows.logits)
+    temperature = jnp.asarray(rows.temperature, working_dtype(values.dtype))
+    return Logits(values, None, lax.broadcast_to_rank(temperature, values.ndim), k=rows.k)

@@ -7,7 +7,7 @@ right: JAX differentiates the forward pass and its residuals to get a Hessian.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,13 +24,13 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 select = recomputed(jnp.where)
 
 
-def _again(core: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """The primal output in a `custom_jvp` rule: the core itself, so the next order has the rule.
+def protected(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call of a `custom_jvp` inside another rule, so that the next order still has its rule.
 
     Inside `scan`, JAX 0.10 strips a bare call of its rule, and second derivatives go silently
     wrong. A checkpoint protects the call; there are two because linearising removes one.
     """
-    return recomputed(recomputed(core))(*args)
+    return recomputed(recomputed(function))
 
 
 def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Any]:
@@ -42,7 +42,7 @@ def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> 
 
     @core.defjvp
     def _(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        output = _again(core, args)
+        output = protected(core)(*args)
         return output, recomputed(tangent)(output, args, tangents)
 
     return core
@@ -69,12 +69,18 @@ def stand_in(value: Array, surrogate: Array) -> Array:
 
 @stand_in.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _again(stand_in, primals), batched_like(tangents[1], primals)
+    return protected(stand_in)(*primals), batched_like(tangents[1], primals)
 
 
 def variation(x: Array) -> Array:
     """`x - stop_gradient(x)` without the subtraction: zero even where `x` is infinite."""
     return stand_in(jnp.zeros_like(x), x)
+
+
+def summed_to(cotangent: Array, primal: Array) -> Array:
+    """Sums over the axes along which `primal` was broadcast, those of `shard_map` included."""
+    _, pullback = jax.vjp(lambda x: x.astype(cotangent.dtype) + jnp.zeros_like(cotangent), primal)
+    return pullback(cotangent)[0]
 
 
 def register(
@@ -145,10 +151,12 @@ def with_pullback(
         )
 
     core = jax.custom_jvp(value)
-    core.defjvp(lambda args, tangents: (out := _again(core, args), tangent(out, args, tangents)))
+    core.defjvp(
+        lambda args, tangents: (out := protected(core)(*args), tangent(out, args, tangents))
+    )
     rule = jax.custom_vjp(value)
     rule.defvjp(
-        lambda *args: (_again(core, args), forward(*args)[1]),
+        lambda *args: (protected(core)(*args), forward(*args)[1]),
         lambda residuals, cotangent: (None, pullback(residuals, inexact(cotangent))),
     )
     return rule

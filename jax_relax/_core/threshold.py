@@ -6,132 +6,178 @@ method on their total, started from below, needs a few passes over the logits.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.reductions import any_in_batch, row_sums
-from jax_relax._core.rows import Rows
+from jax_relax._core import platforms
+from jax_relax._core.logits import Logits, pinned
+from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.search import Tally, Threshold, find_root
+
+T = TypeVar("T")
 
 _GROUP_SIZE = 16
 _MIN_CLASSES_TO_GROUP = 256
-# An accelerator waits on the host each time a loop tests its condition.
-_ACCELERATOR_PASSES_PER_TEST = 4
-
-# Maps `logits - threshold` to each row's total weight and the Newton step for its threshold.
-_Measure = Callable[[Array], tuple[Array, Array]]
 
 
-class _Threshold(NamedTuple):
-    """A threshold held as the unevaluated sum `coarse + fine`.
+class Curve(NamedTuple):
+    """How a weight depends on its margin over the threshold, in units of the temperature.
 
-    One float is not enough: its rounding error counts once for every class above it, and next
-    to a large logit a cold temperature is smaller than that error.
-    """
-
-    coarse: Array
-    fine: Array
-
-    def margin(self, logits: Array) -> Array:
-        return (logits - self.coarse) - self.fine
-
-    def moved(self, step: Array) -> "_Threshold":
-        fine = self.fine + step
-        coarse = self.coarse + fine
-        return _Threshold(coarse, fine - (coarse - self.coarse))
-
-
-class _Search(NamedTuple):
-    threshold: _Threshold
-    total: Array
-    step: Array  # To take next; zero once the row has converged.
-    bracket: Array  # The signed distance to a threshold known to lie beyond the root.
-    passes: Array
-
-
-def solve(
-    rows: Rows,
-    *,
-    density: Callable[[Array], Array],
-    slope: Callable[[Array], Array],
-    step: Callable[[Array, Array], Array],
-    depth: Array | float,
-    reach: Array | float,
-) -> Array:
-    """The weights `density(logits - threshold)`, capped at 1, that sum to `rows.k`.
-
-    `step`, `depth` and `reach` are in units of the temperature.
-
-    Args:
-        rows: The logits and their temperature.
-        density: Maps a margin over the threshold to a weight. It must not decrease.
-        slope: Maps a weight to its derivative in the score.
-        step: Maps a row's total weight and total slope to the Newton step for its threshold.
+    Attributes:
+        density: Maps a margin to a weight, which must not decrease, and to its slope.
+        step: Maps a row's tally to the Newton step for its threshold.
         depth: The margin at which a weight reaches 1.
         reach: How far the threshold can rise from there before a weight is below `1 / N`.
+        passes: Maps the bit length of `N - 1` to the passes that settled normal logits at any
+            scale. A GPU unrolls them.
     """
 
-    def measure(margin: Array) -> tuple[Array, Array]:
-        weights = free = density(margin)
-        if rows.k > 1:
-            weights, free = jnp.minimum(weights, 1), jnp.where(weights > 1, 0, weights)
-        total, total_slope = row_sums(weights, slope(free))
-        return total, rows.temperature * step(total, total_slope)
-
-    start = _Threshold(rows.pivot, -depth * rows.temperature)
-    # Twice the reach, so that no Newton step on a convex total is cut to half the bracket.
-    search = functools.partial(_search, measure, 2 * reach * rows.temperature, rows.k)
-    if rows.k == 1 and rows.logits.shape[-1] >= _MIN_CLASSES_TO_GROUP:
-        # The root for a subset of the classes is a lower bound, and the maxima of small groups
-        # give a close one at a fraction of the cost.
-        start = search(_group_maxima(rows.logits), start).threshold
-    found = search(rows.logits, start)
-    weights = density(found.threshold.margin(rows.logits))
-    return weights / found.total if rows.k == 1 else jnp.minimum(weights, 1)
+    density: Callable[[Array], tuple[Array, Array]]
+    step: Callable[[Tally], Array]
+    depth: Array | float
+    reach: Array | float
+    passes: Callable[[int], int]
 
 
-def _group_maxima(logits: Array) -> Array:
-    *batch, classes = logits.shape
-    groups = classes // _GROUP_SIZE
-    grouped = logits[..., : groups * _GROUP_SIZE].reshape(*batch, _GROUP_SIZE, groups)
-    return grouped.max(axis=-2)
+class Solution(NamedTuple):
+    """A threshold for the logits as `pinned` to a pivot, and the share by which it overfills."""
+
+    pivot: Array
+    threshold: Threshold
+    surplus: Array
+
+    def weights(self, logits: Logits, curve: Curve) -> Array:
+        """The weights, capped at 1, that sum to `k`."""
+        margin = self.threshold.margin(pinned(logits.fixed, self.pivot)[0])
+        return self.trimmed(curve.density(margin * (1 / logits.temperature))[0], logits.k)
+
+    def trimmed(self, weights: Array, k: int) -> Array:
+        """Caps the weights, and takes the surplus from the free ones."""
+        if k == 1:
+            return weights / (1 + self.surplus)
+        capped = jnp.minimum(weights, 1)
+        return jnp.where(weights > 1, 1, jnp.minimum(capped - capped * self.surplus, 1))
+
+
+class Estimate(NamedTuple):
+    """A threshold for the scores in one float, the step that led to it, and the total slope."""
+
+    scores: Array
+    threshold: Array
+    step: Array
+    slope: Array
+
+
+def solve(logits: Logits, curve: Curve) -> Solution:
+    """The threshold of each row."""
+    solvers = (functools.partial(solver, curve=curve) for solver in (solve_in_place, solve_on_copy))
+    return platforms.on_gpu(*solvers, logits)
+
+
+def solve_on_copy(logits: Logits, curve: Curve) -> Solution:
+    """Loops over one masked copy of the logits, which a CPU reads fastest."""
+    pivot = logits.pivot()
+    x, start = pinned(logits.fixed, pivot)[0], None
+    if _can_group(logits) and logits.num_classes >= _MIN_CLASSES_TO_GROUP:
+        groups = logits.num_classes // _GROUP_SIZE
+        maxima = _group_maxima(x[..., : groups * _GROUP_SIZE], groups)
+        start = _search(logits, curve, lambda: maxima, pivot).threshold
+    return _search(logits, curve, lambda: x, pivot, start=start)
+
+
+def solve_in_place(logits: Logits, curve: Curve) -> Solution:
+    """For a GPU: a close guess from one kernel, then a loop that reads the caller's own arrays."""
+    few = logits
+    if _can_group(logits) and not logits.is_fusable:
+        groups = min(-(-logits.num_classes // _GROUP_SIZE), platforms.LONGEST_FUSED_ROW)
+        padding = [(0, 0)] * (logits.values.ndim - 1) + [(0, -logits.num_classes % groups)]
+        padded = jnp.pad(logits.fixed, padding, constant_values=-jnp.inf)
+        few = logits.with_values(_group_maxima(padded, groups)).unshared()
+    pivot = few.pivot()
+    if not few.is_fusable:
+        return refine(logits, curve, pivot)
+    guess = few.fused(estimate(few.unshared(), curve, pivot).threshold)
+    return refine(logits, curve, pivot, guess + curve.depth)
+
+
+def refine(logits: Logits, curve: Curve, pivot: Array, rise: Array | float = 0.0) -> Solution:
+    """Loops from `rise` above the lowest possible threshold, masking anew in each pass."""
+    logits = logits.unshared()
+    return _search(logits, curve, lambda: pinned(logits.fixed, pivot)[0], pivot, rise=rise)
+
+
+def estimate(logits: Logits, curve: Curve, pivot: Array) -> Estimate:
+    """The threshold after `curve.passes` passes, unrolled for a GPU to run as one kernel.
+
+    They are kept bare, because that kernel is bound by its arithmetic.
+    """
+    scores, k = logits.scores(pivot), logits.k
+    if k == 1:
+        # This changes nothing, and XLA then builds the kernel from both of its ends.
+        scores -= scores.max(axis=-1, keepdims=True)
+
+    def advance(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        threshold, _, _, low, high = state
+        parts, target = curve.density(scores - threshold), jnp.asarray(k, scores.dtype)
+        if k > 1:
+            capped = parts[0] > 1
+            target -= capped.sum(axis=-1, dtype=scores.dtype, keepdims=True)
+            parts = jnp.where(capped, 0, parts[0]), jnp.where(capped, 0, parts[1])
+        total, slope = (x.sum(axis=-1, keepdims=True) for x in parts)
+        moved = threshold + curve.step(Tally(target, total - target, slope))
+        if k > 1:
+            # Caps make the total concave in places, where Newton's method needs a bracket.
+            low = jnp.where(total >= target, threshold, low)
+            high = jnp.where(total <= target, threshold, high)
+            moved = jnp.where((low <= moved) & (moved <= high), moved, (low + high) / 2)
+        return moved, moved - threshold, slope, low, high
+
+    zero = jnp.zeros_like(scores[..., :1])
+    low = zero - curve.depth
+    start = low, zero, zero, low, low + curve.reach
+    passes = curve.passes((logits.num_classes - 1).bit_length())
+    return Estimate(scores, *lax.fori_loop(0, passes, advance, start, unroll=True)[:3])
+
+
+def with_fallback(unsettled: Array, fast: T, slow: Callable[[], T]) -> T:
+    """`fast`, with `slow()` in the unsettled rows. That runs only if there are any."""
+
+    def mixed() -> T:
+        return jax.tree.map(functools.partial(jnp.where, unsettled), slow(), fast)
+
+    return lax.cond(any_in_batch(unsettled), mixed, lambda: fast)
+
+
+def _can_group(logits: Logits) -> bool:
+    return logits.k == 1 and logits.axis == -1 and isinstance(logits.num_classes, int)
+
+
+def _group_maxima(x: Array, groups: int) -> Array:
+    """The root for a subset of the classes is a lower bound, and these give a close one."""
+    return x.reshape(*x.shape[:-1], x.shape[-1] // groups, groups).max(axis=-2)
 
 
 def _search(
-    measure: _Measure, room: Array, target: int, logits: Array, start: _Threshold
-) -> _Search:
-    """Newton's method from below, bisecting whenever a step would cross half the bracket."""
-    precision = jnp.finfo(logits.dtype)
-    eps = float(precision.eps)
+    logits: Logits,
+    curve: Curve,
+    read: Callable[[], Array],
+    pivot: Array,
+    *,
+    start: Threshold | None = None,
+    rise: Array | float = 0.0,
+) -> Solution:
+    temperature = logits.temperature
 
-    def advance(search: _Search) -> _Search:
-        threshold = search.threshold.moved(search.step)
-        total, newton = measure(threshold.margin(logits))
-        crossed = (total > target) != (search.bracket > 0)
-        # The padding keeps the root inside the bracket despite rounding.
-        bracket = jnp.where(crossed, -search.step, search.bracket - search.step) * (1 + 2 * eps)
-        step = jnp.where(jnp.abs(newton) <= jnp.abs(bracket) / 2, newton, bracket / 2)
-        step = jnp.where(jnp.abs(total - target) > 8 * eps * target, step, 0)
-        return _Search(threshold, total, step, bracket, search.passes + 1)
+    def measure(threshold: Threshold) -> tuple[Tally, Array]:
+        weights, slopes = curve.density(threshold.margin(read()) * (1 / temperature))
+        tally = Tally.of(weights, slopes, logits.k, logits.axis)
+        return tally, temperature * curve.step(tally)
 
-    def unfinished(search: _Search) -> Array:
-        moving = any_in_batch(search.step != 0) & (search.passes < 6 * precision.nmant)
-        return moving | (search.passes == 0)
-
-    def loop(search: _Search, passes_per_test: int) -> _Search:
-        def body(search: _Search) -> _Search:
-            for _ in range(passes_per_test):
-                search = advance(search)
-            return search
-
-        return lax.while_loop(unfinished, body, search)
-
-    # Under shard_map a carry must vary over every device axis that the loop's body does.
-    zero = jnp.zeros_like(measure(start.margin(logits))[1])
-    start = _Threshold(zero + start.coarse, zero + start.fine)
-    return lax.platform_dependent(
-        _Search(start, zero, zero, zero + room, jnp.int32(0)),
-        cpu=functools.partial(loop, passes_per_test=1),
-        default=functools.partial(loop, passes_per_test=_ACCELERATOR_PASSES_PER_TEST),
-    )
+    if start is None:
+        start = Threshold(pinned(pivot, pivot)[1], -curve.depth * temperature)
+    # Twice the reach, so that no Newton step on a convex total is cut to half the bracket.
+    room = 2 * curve.reach * temperature
+    return Solution(pivot, *find_root(measure, start, room, first_step=rise * temperature))

@@ -1,4 +1,4 @@
-"""The powers and logarithms of the Tsallis entropy, with clean derivatives at their limits."""
+"""The logarithm of the Tsallis entropy, with clean derivatives at its limit."""
 
 import math
 
@@ -9,9 +9,8 @@ from jax import Array
 _SERIES = [1 / math.factorial(n + 1) for n in range(16)]
 
 
-def deformed_log(x: Array, bend: Array) -> Array:
-    """`(x ** bend - 1) / bend`, which is `log(x)` at `bend = 0` and smooth through it."""
-    log = jnp.log(x)
+def deformed_log(log: Array, bend: Array) -> Array:
+    """`(x ** bend - 1) / bend` from `log(x)`. It equals that at `bend = 0`, smoothly."""
     exponent = bend * log
     small = jnp.abs(exponent) < 0.5
     # The closed form's derivative in `bend` cancels catastrophically near 0; the series' does not.
@@ -19,8 +18,3 @@ def deformed_log(x: Array, bend: Array) -> Array:
     for coefficient in reversed(_SERIES):
         series = series * near + coefficient
     return jnp.where(small, log * series, jnp.expm1(exponent) / jnp.where(small, 1, bend))
-
-
-def positive_power(x: Array, exponent: Array) -> Array:
-    """`x ** exponent`, and 0 with zero derivatives where `x` is 0."""
-    return jnp.where(x == 0, 0, jnp.exp(exponent * jnp.log(jnp.where(x == 0, 1, x))))

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core.checks import broadcasts_to, check_real, result_dtype, working_dtype
+from jax_relax._core.logits import nan_where
 from jax_relax._layers.relaxed import Relaxed
 from jax_relax._selection.one_hot import one_hot
 
@@ -86,7 +87,8 @@ class Attention(Relaxed):
             scores += _per_score("bias", bias, scores).astype(wide)
         # An input that was not finite comes back as NaN in its scores, where a mask can drop it.
         bad = bad_query[..., :, None] | (bad_key | bad_value)[..., None, :]
-        scores = jnp.where(bad & (scores > -jnp.inf), jnp.nan, scores)
+        spoiled = bad & (scores > -jnp.inf)
+        scores = jnp.where(spoiled, nan_where(spoiled, wide), scores)
 
         options = self._options(None, None, dropout.mode, None)
         weights = one_hot(scores, where=_visible(mask, is_causal, scores), **options)

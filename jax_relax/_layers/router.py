@@ -9,11 +9,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_count
+from jax_relax._core.products import Products
 from jax_relax._layers.relaxed import CallOptions, Relaxed, noise_free
 from jax_relax._layers.tokens import Tokens, serial_numbers
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._selection.simplex import softmax
-from jax_relax._selection.tables import matmul
 from jax_relax._selection.top_k import gather_top_k, k_hot
 
 default_kernel_init = jax.nn.initializers.lecun_normal()
@@ -73,7 +73,9 @@ class Router(Relaxed):
         self, inputs: ArrayLike, mask: ArrayLike | None, kernel: Array, options: CallOptions
     ) -> RouterOutput:
         tokens = Tokens.check(inputs, mask, len(kernel))
-        logits = matmul(tokens.vectors, kernel)
+        logits = Products.of(None, tokens.vectors.dtype, kernel.dtype).scores(
+            tokens.vectors, kernel
+        )
         # Renormalised, a single gate is the constant 1 and would leave the router untrained. The
         # k-hot gate has the same value, and a gradient.
         gate = _k_hot_gate if self.gate == "k_hot" or self.k == 1 else _renormalised_gate

@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_relax._core.maps import Map
 from jax_relax._core.reductions import class_ids, first_true, row_max
-from jax_relax._core.rows import Rows, centre
+from jax_relax._core.rows import Rows
+from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.protocol import Method
-from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.softmax import Softmax, SoftmaxMap
 
 _MAX_CLASSES_IN_ONE_BLOCK = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Categorical(Method):
+class Categorical(Mapped):
     """The method `"categorical"`: a sample, with the gradient of softmax at the clean logits.
 
     The sample follows `softmax(logits)` and takes one uniform number per row. The gradient is
@@ -40,10 +42,10 @@ class Categorical(Method):
     def choose(self, rows: Rows) -> Array:
         assert rows.key is not None
         uniform = jax.random.uniform(rows.key, rows.pivot.shape, rows.logits.dtype)
-        return _quantile(jnp.exp(centre(rows)), uniform)
+        return _quantile(jnp.exp(rows.logits - rows.pivot), uniform)
 
-    def weights(self, rows: Rows) -> Array:
-        return Softmax().weights(rows)
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return SoftmaxMap()
 
     def without_noise(self) -> Method:
         return Softmax()
@@ -71,5 +73,5 @@ def _locate(mass: Array, fraction: Array) -> tuple[Array, Array]:
     total = row_max(ends)
     position = fraction * total
     index = first_true((ends > position) | (ends == total))
-    left = jnp.where(class_ids(mass) == index, (ends - position) / mass, 0)
+    left = jnp.where(class_ids(mass) == index, (ends - position) / jnp.where(mass > 0, mass, 1), 0)
     return index, jnp.clip(1 - row_max(left), 0, 1)

@@ -1,26 +1,24 @@
-"""Entmax, for any alpha and in closed form for 1.5."""
+"""Entmax."""
 
 import dataclasses
-import math
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import threshold
 from jax_relax._core.checks import concrete
-from jax_relax._core.reductions import row_max
-from jax_relax._core.rows import Rows
-from jax_relax._core.tsallis import deformed_log, positive_power
-from jax_relax._methods.projection import Projection
+from jax_relax._core.maps import Map
+from jax_relax._methods.entmax_maps import Entmax15Map, EntmaxMap
+from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
 
 
 @dataclasses.dataclass(frozen=True)
-class Entmax(Projection):
+class Entmax(Mapped):
     """The argmax, with the gradient of `max((alpha - 1) z - tau, 0) ** (1 / (alpha - 1))`.
 
     `"entmax15"` names the default. Alpha 1 is softmax and 2 is sparsemax; a larger alpha is
@@ -44,6 +42,8 @@ class Entmax(Projection):
 
     alpha: ArrayLike = 1.5
 
+    supports_k_hot: ClassVar[bool] = True
+
     def checked(self) -> Method:
         alpha = concrete("alpha", self.alpha)
         if alpha is not None and not np.all((alpha >= 1) & (alpha < np.inf)):
@@ -58,62 +58,15 @@ class Entmax(Projection):
     def is_valid(self) -> Array:
         return jnp.greater_equal(self.alpha, 1) & jnp.isfinite(self.alpha)
 
-    def _project(self, rows: Rows) -> Array:
-        # At eps ** 2 the map is softmax to the last bit, with no case of its own.
-        bend = jnp.maximum(self._bend, jnp.finfo(rows.logits.dtype).eps ** 2)
-        # The threshold marks where a weight reaches 0, which keeps small weights accurate. Near
-        # softmax that point recedes without bound, so there it marks where a weight reaches 1.
-        near_softmax = bend < 0.25
-
-        def density(margin: Array) -> Array:
-            scaled = bend * (margin / rows.temperature)
-            log_base = jnp.where(
-                near_softmax, jnp.log1p(jnp.maximum(scaled, -1)), jnp.log(jnp.maximum(scaled, 0))
-            )
-            return jnp.exp(log_base / bend)
-
-        def step(total: Array, slope: Array) -> Array:
-            # Newton on total ** bend, a norm of the margins and so nearly linear in them.
-            return -deformed_log(rows.k / total, bend) * total / slope
-
-        return threshold.solve(
-            rows,
-            density=density,
-            slope=self._slope,
-            step=step,
-            depth=jnp.where(near_softmax, 0, 1 / bend),
-            reach=jnp.minimum(1 / bend, math.log(rows.logits.shape[-1])),
-        )
-
-    def _link(self, weights: Array) -> Array:
-        # Measured from the largest weight: from 1, the differences between small ones round away.
-        largest = row_max(lax.stop_gradient(weights))
-        return largest**self._bend * deformed_log(weights / largest, self._bend)
-
-    def _slope(self, weights: Array) -> Array:
-        return positive_power(weights, 1 - self._bend)
-
-    @property
-    def _bend(self) -> Array:
-        return jnp.subtract(self.alpha, 1)
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return EntmaxMap(self.alpha)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entmax15(Projection):
+class _Entmax15(Mapped):
     """Entmax at alpha 1.5, where every power is a square or a square root."""
 
-    def _project(self, rows: Rows) -> Array:
-        return threshold.solve(
-            rows,
-            density=lambda margin: jnp.square(jnp.maximum(margin, 0) / (2 * rows.temperature)),
-            slope=jnp.sqrt,
-            step=lambda total, slope: 2 * (total - jnp.sqrt(rows.k * total)) / slope,
-            depth=2.0,
-            reach=2.0,
-        )
+    supports_k_hot: ClassVar[bool] = True
 
-    def _link(self, weights: Array) -> Array:
-        return 2 * jnp.sqrt(weights)
-
-    def _slope(self, weights: Array) -> Array:
-        return jnp.where(weights == 0, 0, jnp.sqrt(jnp.where(weights == 0, 1, weights)))
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return Entmax15Map()

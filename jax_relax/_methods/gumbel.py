@@ -3,10 +3,11 @@
 import dataclasses
 from typing import ClassVar
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.rows import Rows, gumbel_noise
+from jax_relax._core.rows import Rows
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 
@@ -46,13 +47,18 @@ class Gumbel(Method):
         return self.base.supports_k_hot
 
     def logit_noise(self, rows: Rows) -> Array:
-        return gumbel_noise(rows.key, rows)
+        assert rows.key is not None
+        return jax.random.gumbel(rows.key, rows.logits.shape, rows.logits.dtype)
 
     def choose(self, rows: Rows) -> Array:
         return self.base.choose(rows)
 
     def weights(self, rows: Rows) -> Array:
         return self.base.weights(rows)
+
+    def _after_noise(self) -> Method:
+        # A subclass may have hooks of its own.
+        return self.base if type(self) is Gumbel else self
 
     def without_noise(self) -> Method:
         return self.base
@@ -67,7 +73,7 @@ class Gumbel(Method):
                 f"Gumbel cannot wrap {type(self.base).__name__}, which draws noise of its own. "
                 "Use that method alone, or wrap Softmax(), Sparsemax() or Entmax()."
             )
-        return Gumbel(self.base.checked())
+        return dataclasses.replace(self, base=self.base.checked())
 
     def is_valid(self) -> ArrayLike:
         return self.base.is_valid()

@@ -1,19 +1,23 @@
 """Gumbel-Rao."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jax_relax._core import maps
 from jax_relax._core.checks import check_count
-from jax_relax._core.reductions import row_sum
-from jax_relax._core.rows import Rows, centre, gumbel_noise, with_logits
+from jax_relax._core.logits import Logits, pinned
+from jax_relax._core.reductions import class_ids, row_sum
 from jax_relax._core.rules import stand_in
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.protocol import Method
-from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.softmax import SoftmaxMap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +50,38 @@ class GumbelRao(Categorical):
         check_count("num_samples", self.num_samples)
         return self
 
-    def weights(self, rows: Rows) -> Array:
-        log_probs = jax.nn.log_softmax(lax.stop_gradient(centre(rows)))
-        chosen = rows.one_hot > 0
+    def _map(self, key: Array | None, index: Array | None) -> maps.Map:
+        return _GumbelRaoMap(key, index, self.num_samples)
 
-        def sample(key: Array) -> Array:
+
+@dataclasses.dataclass(frozen=True)
+class _GumbelRaoMap(maps.Map):
+    key: Array | None
+    index: Array | None
+    num_samples: int = dataclasses.field(metadata={"static": True})
+
+    def forward(self, logits: Logits, pivot: Array) -> Array:
+        return logits.guard(self._mean(SoftmaxMap().forward, logits, pivot), pivot)
+
+    def backward(self, logits: Logits, pivot: Array, cotangent: Array) -> maps.Cotangents:
+        found = self._mean(
+            functools.partial(SoftmaxMap().backward, cotangent=cotangent), logits, pivot
+        )
+        d_temperature = jnp.where(pivot == -jnp.inf, 0, found.temperature)
+        return maps.Cotangents(logits.guard_cotangent(found.values, pivot), d_temperature)
+
+    def _mean(self, function: Callable[[Logits, Array], Any], logits: Logits, pivot: Array) -> Any:
+        """The mean of `function(noisy, their_pivot)` over noise that keeps the chosen class."""
+        x, finite_pivot = pinned(logits.fixed, pivot)
+        log_probs = jax.nn.log_softmax(x - finite_pivot, logits.axis)
+        chosen = class_ids(x, logits.axis) == self.index
+
+        def sample(key: Array) -> Any:
             # The winner's noisy logit is a standard Gumbel; the rest are truncated below it.
-            noise = gumbel_noise(key, rows)
-            winner = row_sum(jnp.where(chosen, noise, 0))
+            noise = jax.random.gumbel(key, x.shape, x.dtype)
+            winner = row_sum(jnp.where(chosen, noise, 0), logits.axis)
             noisy = jnp.where(chosen, winner, -jnp.logaddexp(-(log_probs + noise), -winner))
-            return Softmax().weights(with_logits(rows, stand_in(noisy, rows.logits)))
+            perturbed = logits.with_values(stand_in(noisy, logits.masked))
+            return function(perturbed, perturbed.pivot())
 
-        return sample_mean(sample, rows.key, self.num_samples)
+        return sample_mean(sample, self.key, self.num_samples)

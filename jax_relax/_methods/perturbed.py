@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_relax._core import maps
 from jax_relax._core.checks import check_count
-from jax_relax._core.reductions import kth_largest, row_sum, top_k_flags
-from jax_relax._core.rows import Rows, gumbel_noise, scale
-from jax_relax._core.rules import select, variation
+from jax_relax._core.largest import top_k
+from jax_relax._core.logits import Logits
+from jax_relax._core.reductions import class_ids, row_sum
+from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
@@ -20,7 +22,7 @@ _NOISE_REACH = 40.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Perturbed(Method):
+class Perturbed(Mapped):
     """The method `"perturbed"`: the argmax, with the gradient of its average under noise.
 
     The relaxation is the mean of `one_hot(argmax(logits / temperature + noise))`, or of the top
@@ -62,28 +64,51 @@ class Perturbed(Method):
     def without_noise(self) -> Method:
         return Softmax()
 
-    def weights(self, rows: Rows) -> Array:
-        scores = scale(rows.logits, rows.pivot, rows.temperature)
-        fixed = lax.stop_gradient(scores)
-        change = variation(select(jnp.abs(fixed) < _NOISE_REACH, scores, 0))
-        baseline = _winners(fixed, rows.k)
+    def _map(self, key: Array | None, index: Array | None) -> maps.Map:
+        return _PerturbedMap(key, self.num_samples, self.noise)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PerturbedMap(maps.Map):
+    key: Array | None
+    num_samples: int = dataclasses.field(metadata={"static": True})
+    noise: str = dataclasses.field(metadata={"static": True})
+
+    def forward(self, logits: Logits, pivot: Array) -> Array:
+        scores = logits.scores(pivot)
 
         def sample(key: Array) -> Array:
-            if self.noise == "normal":
-                noise = log_density_slope = jax.random.normal(key, fixed.shape, fixed.dtype)
-            else:
-                noise = gumbel_noise(key, rows)
-                log_density_slope = -jnp.expm1(-noise)
-            winners = _winners(fixed + noise, rows.k)
-            shift = (winners - baseline) * row_sum(log_density_slope * change)
+            return _winners(scores + self._draw(key, scores)[0], logits)
+
+        return logits.guard(sample_mean(sample, self.key, self.num_samples), pivot)
+
+    def backward(self, logits: Logits, pivot: Array, cotangent: Array) -> maps.Cotangents:
+        scores = lax.stop_gradient(logits).scores(pivot)
+        baseline = _winners(scores, logits)
+
+        def sample(key: Array) -> Array:
+            noise, log_density_slope = self._draw(key, scores)
+            change = _winners(scores + noise, logits) - baseline
             # As in the other methods, a class with no part in the result ignores its cotangent.
-            return winners + jnp.where(winners != baseline, shift, 0)
+            gain = row_sum(change * jnp.where(change != 0, cotangent, 0), logits.axis)
+            return gain * log_density_slope
 
-        return sample_mean(sample, rows.key, self.num_samples)
+        d_scores = sample_mean(sample, self.key, self.num_samples)
+        d_scores = jnp.where(jnp.abs(scores) < _NOISE_REACH, d_scores, 0)
+        return maps.Cotangents(*logits.pull_scores(d_scores, pivot))
+
+    def _draw(self, key: Array, like: Array) -> tuple[Array, Array]:
+        """Noise, and the slope of its negative log-density there."""
+        if self.noise == "normal":
+            noise = jax.random.normal(key, like.shape, like.dtype)
+            return noise, noise
+        noise = jax.random.gumbel(key, like.shape, like.dtype)
+        return noise, -jnp.expm1(-noise)
 
 
-def _winners(scores: Array, k: int) -> Array:
-    if k == 1:
+def _winners(scores: Array, logits: Logits) -> Array:
+    if logits.k == 1:
         # One reduction: comparing with a maximum would rely on the noise rounding alike twice.
-        return jax.nn.one_hot(jnp.argmax(scores, axis=-1), scores.shape[-1], dtype=scores.dtype)
-    return top_k_flags(scores, kth_largest(scores, k), k).astype(scores.dtype)
+        index = jnp.argmax(scores, logits.axis, keepdims=True).astype(jnp.int32)
+        return (class_ids(scores, logits.axis) == index).astype(scores.dtype)
+    return top_k(scores, logits.k, logits.axis)[1].astype(scores.dtype)

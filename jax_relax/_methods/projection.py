@@ -1,70 +1,69 @@
-"""The derivative shared by softmax, sparsemax, entmax and their top-k forms."""
+"""The map shared by softmax, sparsemax, entmax and their top-k forms."""
 
 import abc
-from typing import ClassVar
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.reductions import row_sum, spread
-from jax_relax._core.rows import Rows
-from jax_relax._core.rules import with_tangent
-from jax_relax._methods.protocol import Method
+from jax_relax._core import maps, threshold
+from jax_relax._core.logits import Logits
+from jax_relax._core.maps import Cotangents
+from jax_relax._core.reductions import centred, row_sum
 
 
-class Projection(Method):
-    """A method whose weights solve `link(weights) = scores - threshold` wherever they are free.
+class Projection(maps.Map):
+    """A map whose weights are a rising function of `scores - threshold`, and sum to `k`.
 
-    A weight is free when it is above 0 and, in `k_hot`, below 1. Differentiating that equation
-    gives the Jacobian `diag(s) - s s^T / sum(s)` with `s = 1 / link'(weights)`, so the backward
-    pass needs the output alone and never sees the solver.
+    A weight is free when it is above 0 and, in `k_hot`, not capped at 1. With `s` the slope of
+    that function at the free weights, the Jacobian is `diag(s) - s s^T / sum(s)`, so the backward
+    pass never sees the solver.
     """
 
-    supports_k_hot: ClassVar[bool] = True
-
     @abc.abstractmethod
-    def _project(self, rows: Rows) -> Array:
-        """The weights. Never differentiated."""
+    def _curve(self, logits: Logits) -> threshold.Curve:
+        """That function and its slope, for the solver."""
 
-    @abc.abstractmethod
-    def _link(self, weights: Array) -> Array:
-        """The scores, up to a constant per row, that give these positive weights."""
-
-    @abc.abstractmethod
     def _slope(self, weights: Array) -> Array:
-        """`1 / link'(weights)`, and 0 at a weight of 0."""
+        """The slope at these weights, for the backward pass: 0 at 0, and differentiable."""
+        raise NotImplementedError
 
-    def _total_slope(self, slope: Array, k: int) -> Array | float:
-        total = row_sum(slope)
-        return jnp.where(total == 0, 1, total)
+    def solve(self, logits: Logits) -> Any:
+        return threshold.solve(logits, self._curve(logits))
 
-    def weights(self, rows: Rows) -> Array:
-        return _project(self, rows)
+    def prepare(self, logits: Logits, solved: Any) -> Any:
+        return solved
+
+    def pivot(self, logits: Logits, state: Any) -> Array:
+        """The pivot that the guards go by."""
+        return state.pivot
+
+    def forward(self, logits: Logits, state: Any) -> Array:
+        return logits.guard(state.weights(logits, self._curve(logits)), state.pivot)
+
+    def backward(self, logits: Logits, state: Any, cotangent: Array) -> Cotangents:
+        d_scores = jacobian_product(self._slopes(logits, state), cotangent, logits.axis)
+        return Cotangents(*logits.pull_scores(d_scores, self.pivot(logits, state)))
+
+    def _slopes(self, logits: Logits, state: Any) -> Array:
+        return self._slope(self._free_weights(logits, state))
+
+    def _free_weights(self, logits: Logits, state: Any) -> Array:
+        """The weights, with zero in place of the capped ones."""
+        weights = maps.evaluate(self, logits, state)
+        if logits.k == 1:
+            return weights
+        # While any lower class has weight, the k-th is below the cap, even if it rounds to 1.
+        shared = row_sum((weights > 0).astype(weights.dtype), logits.axis) > logits.k
+        free = (weights < 1) | (shared & (logits.fixed <= self.pivot(logits, state)))
+        return jnp.where(free, weights, 0)
 
 
-def jacobian_product(slope: Array, vector: Array, total: Array | float = 1.0) -> Array:
-    """`(diag(s) - s s^T / total) @ vector`, ignoring whatever `vector` holds where `s` is 0."""
-    free = slope != 0
-    vector = jnp.where(free, vector, 0)
-    mean = spread(row_sum(slope * vector) / total, slope.shape[-1])
-    # The second `where` is the first again once this map is transposed.
-    return jnp.where(free, slope * (vector - mean), 0)
+def jacobian_product(slope: Array, vector: Array, axis: int, *, normalise: bool = False) -> Array:
+    """`(diag(s) - s s^T / sum(s)) @ vector`, ignoring whatever `vector` holds where `s` is 0.
 
-
-def _tangent(
-    weights: Array, args: tuple[Projection, Rows], tangents: tuple[Projection, Rows]
-) -> Array:
-    (method, rows), (d_method, d_rows) = args, tangents
-    if rows.k > 1:
-        weights = jnp.where(weights >= 1, 0, weights)
-    # A weight of 0 has no link, so it borrows the row's largest.
-    largest = jnp.max(weights, axis=-1, keepdims=True)
-    positive = jnp.where(weights > 0, weights, jnp.where(largest > 0, largest, 1))
-    scores, drift = jax.jvp(lambda method: method._link(positive), (method,), (d_method,))
-    d_scores = (d_rows.logits - scores * d_rows.temperature) / rows.temperature
-    slope = method._slope(weights)
-    return jacobian_product(slope, d_scores - drift, method._total_slope(slope, rows.k))
-
-
-_project = with_tangent(lambda method, rows: method._project(rows), _tangent)
+    With `normalise`, `s` is `slope / sum(slope)`.
+    """
+    deviation, total = centred(slope, vector, axis)
+    product = slope * jnp.where(slope == 0, 0, deviation)
+    return product * (1 / total) if normalise else product

@@ -1,13 +1,12 @@
 """The class that every method extends."""
 
 import abc
-import dataclasses
 from typing import Any, ClassVar
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_relax._core import pytrees
 from jax_relax._core.reductions import first_true
 from jax_relax._core.rows import Rows
 
@@ -46,9 +45,7 @@ class Method(abc.ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Not `register_dataclass`: JAX finds the structures of two such classes equal when their
-        # fields are alike, and a jit cache then now and again runs the wrong method.
-        jax.tree_util.register_pytree_with_keys(cls, _flatten, _unflatten)
+        pytrees.register(cls)
 
     @abc.abstractmethod
     def weights(self, rows: Rows) -> Array:
@@ -81,19 +78,6 @@ class Method(abc.ABC):
         """False, per row, where a traced field is out of range; those rows become NaN."""
         return True
 
-
-def _flatten(method: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    fields = dataclasses.fields(method)
-    names = tuple(f.name for f in fields if not f.metadata.get("static"))
-    static = tuple((f.name, getattr(method, f.name)) for f in fields if f.name not in names)
-    children = [(jax.tree_util.GetAttrKey(name), getattr(method, name)) for name in names]
-    return children, (type(method), names, static)
-
-
-def _unflatten(structure: Any, children: Any) -> Method:
-    # Gradients and tracers are rebuilt through here, so no `__post_init__` may judge them.
-    cls, names, static = structure
-    method = object.__new__(cls)
-    for name, value in (*zip(names, children, strict=True), *static):
-        object.__setattr__(method, name, value)
-    return method
+    def _after_noise(self) -> "Method":
+        """The method whose `choose` and `weights` this one's come down to."""
+        return self

@@ -5,11 +5,11 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.rows import Rows
-from jax_relax._core.rules import with_tangent
+from jax_relax._core import maps
+from jax_relax._core.logits import Logits
+from jax_relax._core.reductions import centred, class_ids, row_sum
 from jax_relax._methods.categorical import Categorical
-from jax_relax._methods.projection import jacobian_product
-from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.softmax import SoftmaxMap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,18 +35,27 @@ class ReinMax(Categorical):
         [ 0.25 -0.25]
     """
 
-    def weights(self, rows: Rows) -> Array:
-        return _reinmax(rows)
+    def _map(self, key: Array | None, index: Array | None) -> maps.Map:
+        assert index is not None
+        return _ReinMaxMap(index)
 
 
-def _tangent(_: Array, args: tuple[Rows], tangents: tuple[Rows]) -> Array:
-    (rows,), (d_rows,) = args, tangents
-    untempered = dataclasses.replace(rows, temperature=jnp.ones_like(rows.temperature))
-    midpoint = (rows.one_hot + Softmax().weights(rows)) / 2
-    start = Softmax().weights(untempered)
-    return (
-        2 * jacobian_product(midpoint, d_rows.logits) - jacobian_product(start, d_rows.logits) / 2
-    )
+@dataclasses.dataclass(frozen=True)
+class _ReinMaxMap(maps.Map):
+    index: Array
 
+    def forward(self, logits: Logits, pivot: Array) -> Array:
+        chosen = jnp.equal(class_ids(logits.values, logits.axis), self.index)
+        return logits.guard(chosen.astype(logits.dtype), pivot)
 
-_reinmax = with_tangent(lambda rows: rows.one_hot, _tangent)
+    def backward(self, logits: Logits, pivot: Array, cotangent: Array) -> maps.Cotangents:
+        untempered = dataclasses.replace(logits, temperature=jnp.ones_like(logits.temperature))
+        chosen = jnp.equal(class_ids(logits.values, logits.axis), self.index)
+        mass = jnp.exp(logits.scores(pivot))
+        deviation, total = centred(mass, cotangent, logits.axis)
+        # The mean at the midpoint lies halfway from the softmax's to the sample's entry.
+        deviation -= row_sum(jnp.where(chosen, deviation, 0), logits.axis) / 2
+        midpoint = (chosen.astype(mass.dtype) + mass * (1 / total)) / 2
+        at_midpoint = midpoint * jnp.where(midpoint == 0, 0, deviation)
+        at_start = SoftmaxMap().backward(untempered, pivot, cotangent).values
+        return maps.Cotangents(logits.guard_cotangent(2 * at_midpoint - at_start / 2, pivot))

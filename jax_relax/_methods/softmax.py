@@ -1,19 +1,22 @@
 """Softmax."""
 
 import dataclasses
-import math
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import threshold
+from jax_relax._core.logits import Logits
+from jax_relax._core.maps import Cotangents, Map
 from jax_relax._core.reductions import row_sum
-from jax_relax._core.rows import Rows, centre
-from jax_relax._methods.projection import Projection
+from jax_relax._core.search import Tally, quotient
+from jax_relax._core.threshold import Curve
+from jax_relax._methods.mapped import Mapped
+from jax_relax._methods.projection import Projection, jacobian_product
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax(Projection):
+class Softmax(Mapped):
     """The method `"softmax"`: the argmax, with the gradient of `exp(z) / sum(exp(z))`.
 
     Every unmasked class receives a gradient. In `k_hot` the weights are `min(1, exp(z - tau))`.
@@ -24,24 +27,47 @@ class Softmax(Projection):
         [0.5 0.5]
     """
 
-    def _project(self, rows: Rows) -> Array:
-        if rows.k == 1:
-            mass = jnp.exp(centre(rows) / rows.temperature)
-            return mass / row_sum(mass)
-        return threshold.solve(
-            rows,
-            density=lambda margin: jnp.exp(margin / rows.temperature),
-            slope=self._slope,
-            step=lambda total, slope: -jnp.log(rows.k / total) * total / slope,
-            depth=0.0,
-            reach=math.log(rows.logits.shape[-1]),
-        )
+    supports_k_hot: ClassVar[bool] = True
 
-    def _link(self, weights: Array) -> Array:
-        return jnp.log(weights)
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return SoftmaxMap()
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxMap(Projection):
+    """With one class to select, it needs no threshold: the pivot is all of its state."""
+
+    def solve(self, logits: Logits) -> Any:
+        return None if logits.k == 1 else super().solve(logits)
+
+    def prepare(self, logits: Logits, solved: Any) -> Any:
+        return logits.pivot() if logits.k == 1 else solved
+
+    def pivot(self, logits: Logits, state: Any) -> Array:
+        return state if logits.k == 1 else state.pivot
+
+    def forward(self, logits: Logits, state: Any) -> Array:
+        if logits.k > 1:
+            return super().forward(logits, state)
+        mass = jnp.exp(logits.scores(state))
+        return logits.guard(mass * (1 / row_sum(mass, logits.axis)), state)
+
+    def backward(self, logits: Logits, state: Any, cotangent: Array) -> Cotangents:
+        if logits.k > 1:
+            return super().backward(logits, state, cotangent)
+        mass = jnp.exp(logits.scores(state))
+        d_scores = jacobian_product(mass, cotangent, logits.axis, normalise=True)
+        return Cotangents(*logits.pull_scores(d_scores, state))
+
+    def _curve(self, logits: Logits) -> Curve:
+        def step(tally: Tally) -> Array:
+            return jnp.log1p(jnp.maximum(quotient(tally.excess, tally.target), -1))
+
+        def density(margin: Array) -> tuple[Array, Array]:
+            return jnp.exp(margin), jnp.exp(margin)
+
+        reach = jnp.log(jnp.asarray(logits.num_classes, logits.dtype))
+        return Curve(density, step, depth=0.0, reach=reach, passes=lambda _: 5)
 
     def _slope(self, weights: Array) -> Array:
         return weights
-
-    def _total_slope(self, slope: Array, k: int) -> Array | float:
-        return 1.0 if k == 1 else super()._total_slope(slope, k)

@@ -1,17 +1,21 @@
 """Sparsemax."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import threshold
-from jax_relax._core.rows import Rows
-from jax_relax._methods.projection import Projection
+from jax_relax._core.logits import Logits
+from jax_relax._core.maps import Map
+from jax_relax._core.search import Tally, quotient
+from jax_relax._core.threshold import Curve
+from jax_relax._methods.mapped import Mapped
+from jax_relax._methods.polynomial import Polynomial
 
 
 @dataclasses.dataclass(frozen=True)
-class Sparsemax(Projection):
+class Sparsemax(Mapped):
     """The method `"sparsemax"`: the argmax, with the gradient of `max(z - tau, 0)`.
 
     Only classes with a positive weight receive a gradient, and none does once the best leads by
@@ -25,18 +29,27 @@ class Sparsemax(Projection):
         [0.75 0.25 0.  ]
     """
 
-    def _project(self, rows: Rows) -> Array:
-        return threshold.solve(
-            rows,
-            density=lambda margin: jnp.maximum(margin, 0) / rows.temperature,
-            slope=self._slope,
-            step=lambda total, slope: (total - rows.k) / slope,
-            depth=1.0,
-            reach=1.0,
-        )
+    supports_k_hot: ClassVar[bool] = True
 
-    def _link(self, weights: Array) -> Array:
-        return weights
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return _SparsemaxMap()
+
+
+@dataclasses.dataclass(frozen=True)
+class _SparsemaxMap(Polynomial):
+    """The weights `max(margin, 0)`."""
+
+    _power: ClassVar[int] = 1
+
+    def _density(self, margin: Array) -> tuple[Array, Array]:
+        weights = jnp.maximum(margin, 0)
+        return weights, self._slope(weights)
+
+    def _curve(self, logits: Logits) -> Curve:
+        def step(tally: Tally) -> Array:
+            return quotient(tally.excess, tally.slope)
+
+        return Curve(self._density, step, depth=1.0, reach=1.0, passes=lambda bits: 6 + bits // 2)
 
     def _slope(self, weights: Array) -> Array:
         # `weights > 0` in arithmetic, which XLA's CPU backend fuses into a sum; a comparison it

@@ -122,17 +122,17 @@ def _position(
     if smallest:
         # Negation wraps for unsigned integers; the complement reverses every integer type.
         logits = -logits if is_float(logits) else ~logits
-    choice = Choice.make(options.masked_rows(logits), options)
-    axes, weights = options.axes, choice.weights()
+    choice, axes = Choice.make(options.logits(logits), options), options.axes
+    weights = choice.weights()
 
     def unravel(index: Array) -> list[Array]:
         return [part.astype(weights.dtype) for part in jnp.unravel_index(index, axes.class_shape)]
 
     def expected(weights: Array, _: Array) -> Array:
-        grids = unravel(class_ids(weights))
-        return jnp.concatenate([row_sum(weights * grid) for grid in grids], axis=-1)
+        grids = unravel(class_ids(weights, axes.axis))
+        return jnp.stack([row_sum(weights * grid, axes.axis) for grid in grids], axis=-1)
 
-    exact = choice.outcome.settle(jnp.concatenate(unravel(choice.outcome.chosen), axis=-1))
+    exact = jnp.stack(list(map(choice.outcome.settle, unravel(choice.outcome.chosen))), axis=-1)
     if options.hard:
         rule = rules.register_hard(lambda _, x: x, expected, forward_mode=options.forward_mode)
         position = rule(weights, exact)

@@ -7,29 +7,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.reductions import kth_largest, top_k_flags
-from jax_relax._core.rows import Rows, centre, pinned, with_logits
+from jax_relax._core import maps, rules
+from jax_relax._core.largest import top_k
+from jax_relax._core.logits import Logits, nan_where
+from jax_relax._core.reductions import class_ids, peak
+from jax_relax._methods.mapped import map_of
 from jax_relax._methods.protocol import Method
+from jax_relax._selection import hooks
 from jax_relax._selection.options import Options
 
 
 class Outcome(NamedTuple):
-    """A hard choice, and the rows for which it does not stand. Each field is `[..., 1]`."""
+    """A hard choice, and the rows for which it does not stand. The class axis has size 1."""
 
     chosen: Array
     exhausted: Array  # Fewer than `k` classes are unmasked.
     invalid: Array  # A logit is NaN, or a traced option is out of range.
 
     def poison(self, result: Array) -> Array:
-        """Makes the invalid rows of `[..., F]` NaN, in value and in gradient."""
-        factor = jnp.where(self.invalid, jnp.nan, 1).astype(result.dtype)
+        """Makes the invalid rows NaN, in value and in gradient."""
+        poison = nan_where(self.invalid, result.dtype)
         # XLA turns a product with a one-hot into a select, which would keep the zeros.
-        return result * factor + (factor - 1)
+        return result * (1 + poison) + poison
 
     def settle(self, result: Array) -> Array:
-        """Overwrites `[..., F]` with zero in the exhausted rows, and NaN in the invalid ones."""
-        return jnp.where(self.exhausted, 0, jnp.where(self.invalid, jnp.nan, result))
+        """Overwrites the exhausted rows with zero, and the invalid ones with NaN."""
+        poison = nan_where(self.invalid, result.dtype)
+        return jnp.where(self.exhausted, 0, jnp.where(self.invalid, poison, result))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,59 +41,59 @@ class Choice:
     """A method, run up to its hard choice. The relaxation is computed only on demand."""
 
     method: Method
-    rows: Rows
-    options: Options
+    logits: Logits  # With the method's noise.
+    pivot: Array
     outcome: Outcome
+    options: Options
 
     @classmethod
-    def make(cls, logits: Array, options: Options, *, k: int = 1, slot: Array | int = 0) -> Self:
-        """Chooses among `options.masked_rows(...)`.
+    def make(cls, logits: Logits, options: Options, *, slot: Array | int = 0) -> Self:
+        """Chooses among `options.logits(...)`.
 
         Calls that differ in `slot` share their noise but sample independently in `choose`.
         """
         method = options.per_row(options.method, logits.dtype)
-        temperature = options.per_row(options.temperature, logits.dtype)
-        pivot = kth_largest(lax.stop_gradient(logits), k)
-        valid = (temperature > 0) & (temperature < jnp.inf) & method.is_valid()
-
-        rows = Rows(*pinned(logits, pivot), temperature, options.key, k=k)
-        noise = method.logit_noise(rows)
-        if noise is not None:
-            rows = with_logits(rows, centre(rows) + noise)
-        # `sample_mean` folds small numbers into the key, so slots count down from the top.
-        key = None if rows.key is None else jax.random.fold_in(rows.key, ~jnp.uint32(slot))
-        chooser, seen = lax.stop_gradient((method, dataclasses.replace(rows, key=key)))
-        index = chooser.choose(seen)
-        outcome = Outcome(index, pivot == -jnp.inf, jnp.isnan(pivot) | ~valid)
-        return cls(method, dataclasses.replace(rows, index=index), options, outcome)
+        logits = hooks.add_noise(method, logits, options.key)
+        method = method._after_noise()
+        pivot, index = peak(logits.fixed, logits.axis)
+        if logits.k > 1:
+            pivot = logits.pivot()
+        if type(method).choose is not Method.choose:
+            # `sample_mean` folds small numbers into the key, so slots count down from the top.
+            key = options.key
+            key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(slot))
+            index = hooks.choose(*lax.stop_gradient((method, logits)), pivot, key)
+        outcome = Outcome(index, pivot == -jnp.inf, logits.is_invalid(pivot))
+        return cls(method, logits, pivot, outcome, options)
 
     @property
     def visible(self) -> Array:
-        """`[..., N]`, True for the classes that could have been chosen."""
-        return (self.rows.logits != -jnp.inf) & ~self.outcome.exhausted
+        """True for the classes that could have been chosen."""
+        return self.logits.fixed != -jnp.inf
 
     def weights(self) -> Array:
-        """`[..., N]`, hard or soft as asked, in the working dtype. An exhausted row is zero."""
-        forward_mode = self.options.forward_mode
-        if self.options.hard:
-            rule = rules.register_hard(_hard_weights, _soft_weights, forward_mode=forward_mode)
+        """One weight per class, hard or soft as asked, in the working dtype."""
+        key, index, forward_mode = self.options.key, self.outcome.chosen, self.options.forward_mode
+        hard = self._hard_weights() if self.options.hard else None
+        relaxation = map_of(self.method, key, index)
+        if relaxation is not None:
+            return maps.apply(relaxation, self.logits, hard=hard, forward_mode=forward_mode)
+
+        def soft(method: Method, logits: Logits, choice: tuple, *_: Array) -> Array:
+            pivot, key, outcome = choice
+            weights = outcome.poison(hooks.weights(method, logits, pivot, key, outcome.chosen))
+            too_few = outcome.exhausted & ~outcome.invalid
+            return rules.select(too_few, (logits.fixed > -jnp.inf).astype(weights.dtype), weights)
+
+        args = self.method, self.logits, (self.pivot, key, self.outcome)
+        if hard is None:
+            return rules.register(soft, forward_mode=forward_mode)(*args)
+        return rules.register_hard(lambda *a: a[-1], soft, forward_mode=forward_mode)(*args, hard)
+
+    def _hard_weights(self) -> Array:
+        logits = lax.stop_gradient(self.logits)
+        if logits.k == 1:
+            flags = class_ids(logits.values, logits.axis) == self.outcome.chosen
         else:
-            rule = rules.register(_soft_weights, forward_mode=forward_mode)
-        weights = self.outcome.poison(rule(self.method, self.rows))
-        return rules.select(self.outcome.exhausted, 0, weights)
-
-
-def _soft_weights(method: Method, rows: Rows) -> Array:
-    weights = method.weights(rows)
-    if weights.shape != rows.logits.shape:
-        raise ValueError(
-            f"{type(method).__name__}.weights returned shape {weights.shape}; it must return one "
-            f"weight per class, in the shape of rows.scores: {rows.logits.shape}."
-        )
-    return weights.astype(rows.logits.dtype)
-
-
-def _hard_weights(method: Method, rows: Rows) -> Array:
-    if rows.k == 1:
-        return rows.one_hot
-    return top_k_flags(rows.logits, rows.pivot, rows.k).astype(rows.logits.dtype)
+            flags = top_k(logits.masked, logits.k, logits.axis)[1]
+        return logits.guard(flags.astype(logits.dtype), self.pivot)

@@ -1,7 +1,5 @@
 """Gumbel-softmax in log space, where its samples and their density stay finite."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -11,8 +9,8 @@ from jax_relax._core import rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_key, check_real, result_dtype, working_dtype
 from jax_relax._core.compiled import compiled
-from jax_relax._core.reductions import row_max, row_sum
-from jax_relax._core.rows import Rows, centre, scale, with_logits
+from jax_relax._core.logits import Logits, pinned
+from jax_relax._core.reductions import class_ids, peak, row_sum
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options, logits_spec
@@ -111,9 +109,13 @@ def gumbel_softmax_log_prob(
     return _log_prob(log_sample, logits, options)
 
 
-def _log_softmax(rows: Rows) -> Array:
-    scores = scale(rows.logits, rows.pivot, rows.temperature)
-    return scores - jnp.log(row_sum(jnp.exp(scores)))
+def _log_softmax(logits: Logits) -> Array:
+    """Measured from the best class, so that its tiny value and gradient are not rounded away."""
+    axis = logits.axis
+    pivot, index = peak(logits.fixed, axis)
+    scores, best = logits.scores(pivot), class_ids(logits.values, axis) == index
+    scores = jnp.where(best, 0, scores - rules.variation(row_sum(jnp.where(best, scores, 0), axis)))
+    return scores - jnp.log1p(row_sum(jnp.where(best, 0, jnp.exp(scores)), axis))
 
 
 def _clamped(x: Array, dtype: jnp.dtype) -> Array:
@@ -124,16 +126,16 @@ def _clamped(x: Array, dtype: jnp.dtype) -> Array:
 
 @compiled(logits_spec)
 def _log_sample(logits: Array, options: Options) -> Array:
-    dtype, masked_rows = result_dtype(logits), options.masked_rows(logits)
-    choice = Choice.make(masked_rows, options)
-    log_weights = rules.register(_log_softmax, forward_mode=options.forward_mode)(choice.rows)
-    log_weights = rules.select(_excluded(masked_rows), -jnp.inf, _clamped(log_weights, dtype))
-    return options.axes.from_rows(choice.outcome.poison(log_weights).astype(dtype))
+    dtype, rows = result_dtype(logits), options.logits(logits)
+    choice = Choice.make(rows, options)
+    log_weights = rules.register(_log_softmax, forward_mode=options.forward_mode)(choice.logits)
+    log_weights = rules.select(_excluded(rows), -jnp.inf, _clamped(log_weights, dtype))
+    return options.axes.split(choice.outcome.poison(log_weights).astype(dtype))
 
 
-def _excluded(logits: Array) -> Array:
+def _excluded(logits: Logits) -> Array:
     """The classes of probability zero: those masked, and those beside a `+inf`."""
-    return (logits == -jnp.inf) | ((logits < jnp.inf) & (row_max(logits) == jnp.inf))
+    return (logits.fixed == -jnp.inf) | ((logits.fixed < jnp.inf) & (logits.pivot() == jnp.inf))
 
 
 def _log_prob_spec(log_sample: Array, logits: Array, options: Options) -> PartitionSpec:
@@ -146,22 +148,22 @@ def _log_prob(log_sample: Array, logits: Array, options: Options) -> Array:
     working = working_dtype(*dtypes)
     dtype = dtypes[0] if dtypes[0] == dtypes[1] else working
     log_sample, logits = jnp.broadcast_arrays(log_sample, logits)
-    masked_rows = options.masked_rows(logits).astype(working)
-    choice, excluded = Choice.make(masked_rows, options), _excluded(masked_rows)
-    log_sample = rules.select(excluded, 0, options.axes.to_rows(log_sample).astype(working))
+    rows, axis = options.logits(logits), options.axes.axis
+    rows = Logits(rows.masked.astype(working), None, rows.temperature.astype(working), axis)
+    outcome, excluded = Choice.make(rows, options).outcome, _excluded(rows)
+    log_sample = rules.select(excluded, 0, options.axes.merge(log_sample).astype(working))
     rule = rules.register(_log_density, forward_mode=options.forward_mode)
-    density = choice.outcome.poison(_clamped(rule(choice.rows, log_sample, excluded), dtype))
+    density = outcome.poison(_clamped(rule(rows, log_sample, excluded), dtype))
     # An unmasked class of weight zero lies outside the support.
-    density = jnp.where(jnp.any(log_sample == -jnp.inf, axis=-1, keepdims=True), -jnp.inf, density)
-    return jnp.where(choice.outcome.exhausted, 0, density)[..., 0].astype(dtype)
+    density = jnp.where(jnp.any(log_sample == -jnp.inf, axis, keepdims=True), -jnp.inf, density)
+    return jnp.where(outcome.exhausted, 0, density).squeeze(axis).astype(dtype)
 
 
-def _log_density(rows: Rows, log_sample: Array, excluded: Array) -> Array:
-    count = row_sum((~excluded).astype(log_sample.dtype))
+def _log_density(logits: Logits, log_sample: Array, excluded: Array) -> Array:
+    temperature, (x, pivot) = logits.temperature, pinned(logits.masked, logits.pivot())
+    count = row_sum((~excluded).astype(log_sample.dtype), logits.axis)
     # Up to a constant, this is minus the noise that would have produced the sample.
-    residuals = centre(rows) - rows.temperature * jnp.where(log_sample == -jnp.inf, 0, log_sample)
-    untempered = dataclasses.replace(rows, temperature=jnp.ones_like(rows.temperature))
-    terms = jnp.where(excluded, 0, _log_softmax(with_logits(untempered, residuals)))
-    return (
-        lax.lgamma(jnp.maximum(count, 1)) + (count - 1) * jnp.log(rows.temperature) + row_sum(terms)
-    )
+    residuals = (x - pivot) - temperature * jnp.where(log_sample == -jnp.inf, 0, log_sample)
+    untempered = Logits(residuals, None, jnp.ones_like(temperature), logits.axis)
+    terms = row_sum(jnp.where(excluded, 0, _log_softmax(untempered)), logits.axis)
+    return lax.lgamma(jnp.maximum(count, 1)) + (count - 1) * jnp.log(temperature) + terms

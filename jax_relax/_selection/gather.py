@@ -1,6 +1,6 @@
 """The row of a table that the logits choose."""
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_scores
@@ -23,6 +23,7 @@ def gather(
     hard: bool = True,
     key: Array | None = None,
     forward_mode: bool = False,
+    precision: lax.PrecisionLike = None,
 ) -> PyTree:
     """`values[argmax(logits)]`, with a gradient for the logits as well as the values.
 
@@ -47,6 +48,8 @@ def gather(
         hard: If False, return the weighted mean of the rows.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
+        precision: For the matrix products, as in `jnp.matmul`. By default a soft result is
+            computed in full precision, and the gradient of a hard choice in JAX's default.
 
     Returns:
         `[*batch, *queries, *features]` for each leaf, in its dtype. When soft, integer leaves
@@ -61,7 +64,9 @@ def gather(
         [1. 0.] [-5.  5.]
     """
     values, logits = check_values(values), check_scores("gather", logits, "jax_relax.take")
-    options = Options.check(logits.shape, -1, method, temperature, where, hard, key, forward_mode)
+    options = Options.check(
+        logits.shape, -1, method, temperature, where, hard, key, forward_mode, precision
+    )
     return _gather(values, logits, options, batch_dims=check_batch(batch_dims, values, options))
 
 
@@ -85,4 +90,4 @@ def _gather_specs(values: PyTree, logits: Array, _: Options, *, batch_dims: int)
 
 @compiled(_gather_specs, static=("batch_dims",))
 def _gather(values: PyTree, logits: Array, options: Options, *, batch_dims: int) -> PyTree:
-    return read_values(values, Choice.make(options.masked_rows(logits), options), batch_dims)
+    return read_values(values, Choice.make(options.logits(logits), options), batch_dims)

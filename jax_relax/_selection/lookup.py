@@ -9,13 +9,12 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_count, check_real, result_dtype
 from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.products import Products
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table, blend, read_hard, steer
 from jax_relax._selection.stream import Stream
 from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
-
-_SCORES_PER_CHUNK = 2**21
 
 
 def lookup(
@@ -31,6 +30,7 @@ def lookup(
     hard: bool = True,
     key: Array | None = None,
     forward_mode: bool = False,
+    precision: lax.PrecisionLike = None,
 ) -> PyTree:
     """The value whose key best matches each query, without ever holding all the scores.
 
@@ -48,13 +48,14 @@ def lookup(
         values: An array `[N, *features]`, or a pytree of them. The keys by default.
         score: `"dot"` or `"l2"`.
         chunk_size: How many queries to score at once. It trades memory for speed and never
-            changes the samples. Chosen from `N` by default.
+            changes the samples. By default it follows from `N`, and is larger on an accelerator.
         method: As in `one_hot`.
         temperature: As in `one_hot`, against scores of shape `[*queries, N]`.
         where: As in `one_hot`; of shape `[N]`, or of the scores' rank.
         hard: If False, return the weighted mean of the values.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
+        precision: As in `gather`. It applies to the scores too, which are in full by default.
 
     Returns:
         `[*queries, *features]` for each leaf, with dtypes as in `gather`.
@@ -73,15 +74,16 @@ def lookup(
     if score not in ("dot", "l2"):
         raise ValueError(f"score must be 'dot' or 'l2', got {score!r}.")
     shape = queries.shape[:-1] + keys.shape[:1]
-    options = Options.check(shape, -1, method, temperature, where, hard, key, forward_mode)
+    options = Options.check(
+        shape, -1, method, temperature, where, hard, key, forward_mode, precision
+    )
     if options.where is not None and 1 < options.where.ndim < len(shape):
         raise ValueError(
             f"where of shape {options.where.shape} is ambiguous for scores of shape {shape}. "
             "Pass one flag per key, or give it the scores' rank, as in mask[:, None, :]."
         )
-    if chunk_size is None:
-        chunk_size = max(1, _SCORES_PER_CHUNK // len(keys))
-    chunk_size = check_count("chunk_size", chunk_size)
+    if chunk_size is not None:
+        chunk_size = check_count("chunk_size", chunk_size)
     return _lookup(queries, keys, values, options, score=score, chunk_size=chunk_size)
 
 
@@ -111,7 +113,7 @@ def _lookup(
     options: Options,
     *,
     score: str,
-    chunk_size: int,
+    chunk_size: int | None,
 ) -> PyTree:
     values = keys if values is None else values
     stream = Stream.of(queries, keys, options, score=score, chunk_size=chunk_size)
@@ -120,14 +122,14 @@ def _lookup(
 
     def read(leaf: Array) -> Array:
         if options.hard:
-            return read_hard(leaf, outcome, _streamed(steer), (stream,), options.forward_mode)
+            return read_hard(leaf, outcome, _streamed(steer), (stream,), options)
         table = Table.of(leaf, maskable=options.where is not None)
-        return _streamed(blend)(table, stream).astype(result_dtype(leaf))
+        return _streamed(blend)(options.products(leaf), table, stream).astype(result_dtype(leaf))
 
     return map_tables(read, values, batch_dims=0)
 
 
-def _streamed(read: Callable[[Table, Array, Array], Array]) -> Callable[[Table, Stream], Array]:
-    return lambda table, stream: stream.map(
-        lambda choice: read(table, choice.weights(), choice.visible)
+def _streamed(read: Callable[..., Array]) -> Callable[[Products, Table, Stream], Array]:
+    return lambda products, table, stream: stream.map(
+        lambda choice: read(products, table, choice.weights(), choice.visible)
     )

@@ -1,24 +1,18 @@
 """The Fenchel-Young losses of sparsemax and entmax."""
 
-import functools
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
+from jax_relax._core import maps
 from jax_relax._core.axes import Axis, ClassAxes
 from jax_relax._core.checks import check_per_row, check_real, is_float, result_dtype
 from jax_relax._core.compiled import compiled
-from jax_relax._core.reductions import class_ids, row_sum
-from jax_relax._core.rows import Rows, centre
-from jax_relax._core.tsallis import deformed_log
 from jax_relax._methods.entmax import Entmax
-from jax_relax._methods.protocol import Method
-from jax_relax._selection.choice import Choice
+from jax_relax._methods.fenchel_young import FenchelYoung
+from jax_relax._methods.mapped import map_of
+from jax_relax._methods.projection import Projection
 from jax_relax._selection.options import Options
 
 
@@ -118,49 +112,15 @@ def _loss_spec(logits: Array, labels: Array, alpha: Array, options: Options) -> 
 
 @compiled(_loss_spec)
 def _loss(logits: Array, labels: Array, alpha: Array, options: Options) -> Array:
-    choice = Choice.make(options.masked_rows(logits), options)
-    rows, outcome = choice.rows, choice.outcome
+    rows, axes = options.logits(logits), options.axes
     if labels.ndim == logits.ndim:
-        targets = options.axes.to_rows(labels).astype(rows.logits.dtype)
-        out_of_range = jnp.bool_(False)
+        labels = axes.merge(labels).astype(rows.dtype)
     else:
-        labels = labels.astype(int)[..., None]
-        targets = (labels == class_ids(rows.logits).astype(int)).astype(rows.logits.dtype)
-        out_of_range = (labels < 0) | (labels >= options.axes.num_classes)
-    masked = rows.logits == -jnp.inf
-    impossible = jnp.any(masked & (targets > 0), axis=-1, keepdims=True)
-
-    loss = rules.register(_fenchel_young, forward_mode=options.forward_mode)(
-        choice.method, rows, rules.select(masked, 0, targets), options.per_row(alpha, targets.dtype)
+        labels = jnp.expand_dims(labels.astype(int), axes.axis)
+    method, alpha = options.per_row((options.method, alpha), rows.dtype)
+    projection = map_of(method, key=None, index=None)
+    assert isinstance(projection, Projection)
+    loss = maps.apply(
+        FenchelYoung(projection, labels, alpha), rows, forward_mode=options.forward_mode
     )
-    # Selected, so that the caller can mask the loss of a padding label and keep a finite gradient.
-    loss = jnp.where(out_of_range, jnp.nan, jnp.where(impossible, jnp.inf, loss))
-    loss = jnp.where(outcome.exhausted, 0, outcome.poison(loss))
-    return loss[..., 0].astype(result_dtype(logits))
-
-
-def _gap(weights: Array, rows: Rows, targets: Array, alpha: Array) -> Array:
-    """The loss, given the weights that maximise `p . z + H(p)`."""
-
-    def negentropy(p: Array) -> Array:
-        return p * deformed_log(jnp.where(p > 0, p, 1), alpha - 1) / alpha
-
-    # Clamped, since finite logits can lie further apart than the largest float.
-    floor = jnp.finfo(weights.dtype).min
-    scores = rules.stand_in(jnp.maximum(lax.stop_gradient(centre(rows)), floor), rows.logits)
-    scores = jnp.where(rows.logits == -jnp.inf, 0, scores)
-    return row_sum((weights - targets) * scores + (negentropy(targets) - negentropy(weights)))
-
-
-@jax.custom_jvp
-def _fenchel_young(method: Method, rows: Rows, targets: Array, alpha: Array) -> Array:
-    return jnp.maximum(_gap(method.weights(rows), rows, targets, alpha), 0)
-
-
-@_fenchel_young.defjvp
-def _(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    method, rows, *_ = args
-    # The weights are a maximiser, so to first order their own change has no effect.
-    at_weights = functools.partial(rules.recomputed(_gap), method.weights(rows))
-    gap, tangent = jax.jvp(at_weights, args[1:], tangents[1:])
-    return rules.stand_in(jnp.maximum(gap, 0), gap), tangent
+    return loss.squeeze(axes.axis).astype(result_dtype(logits))

@@ -63,5 +63,5 @@ def one_hot(
 @compiled(logits_spec)
 def class_weights(logits: Array, options: Options) -> Array:
     """One weight per class, in the layout and dtype of the logits."""
-    weights = Choice.make(options.masked_rows(logits), options).weights()
-    return options.axes.from_rows(weights.astype(result_dtype(logits)))
+    weights = Choice.make(options.logits(logits), options).weights()
+    return options.axes.split(weights.astype(result_dtype(logits)))

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks
 from jax_relax._core.axes import Axis, ClassAxes
 from jax_relax._core.compiled import spec_of
-from jax_relax._core.rules import select
+from jax_relax._core.logits import Logits, nan_where
+from jax_relax._core.products import Products, check_precision
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 
@@ -29,6 +30,7 @@ class Options:
     axes: ClassAxes = dataclasses.field(metadata={"static": True})
     hard: bool = dataclasses.field(metadata={"static": True})
     forward_mode: bool = dataclasses.field(metadata={"static": True})
+    precision: lax.PrecisionLike = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def check(
@@ -41,6 +43,7 @@ class Options:
         hard: bool,
         key: Array | None,
         forward_mode: bool,
+        precision: lax.PrecisionLike = None,
     ) -> Self:
         """Checks the options against logits of this shape."""
         axes = ClassAxes.of(shape, axis)
@@ -66,21 +69,32 @@ class Options:
             axes,
             hard,
             checks.check_flag("forward_mode", forward_mode),
+            check_precision(precision),
         )
 
-    def per_row(self, tree: Any, dtype: Any) -> Any:
-        """A temperature, or a method's fields, laid out to broadcast against `[..., 1]`."""
-        return jax.tree.map(lambda x: self.axes.to_rows(jnp.asarray(x).astype(dtype)), tree)
+    def products(self, values: Array) -> Products:
+        """For reading this table."""
+        return Products.for_table(self.precision, values, self.forward_mode)
 
-    def masked_rows(self, logits: Array) -> Array:
-        """The logits as `[..., N]` in the working dtype, with `-inf` where masked."""
-        logits = self.axes.to_rows(logits)
-        keep = None if self.where is None else self.axes.to_rows(self.where.astype(bool))
-        if checks.is_float(logits):
-            logits = logits.astype(checks.working_dtype(logits.dtype))
-        else:
-            logits = _gaps_to_largest(logits, keep)
-        return logits if keep is None else select(keep, logits, -jnp.inf)
+    def per_row(self, tree: Any, dtype: Any) -> Any:
+        """A temperature, or a method's fields, laid out to broadcast against `logits`."""
+        return jax.tree.map(lambda x: self.axes.merge(jnp.asarray(x).astype(dtype)), tree)
+
+    def logits(self, values: Array, *, k: int = 1) -> Logits:
+        """The logits with one class axis, their mask, and a temperature that is NaN if invalid."""
+        values, axis = self.axes.merge(values), self.axes.axis
+        keep = None if self.where is None else self.axes.merge(self.where.astype(bool))
+        if not checks.is_float(values):
+            values = _gaps_to_largest(values, keep, axis)
+        dtype = checks.working_dtype(values.dtype)
+        if values.dtype != dtype:
+            # XLA may otherwise skip the caller's rounding to half precision in some passes only.
+            values = lax.optimization_barrier(values)
+        method, temperature = self.per_row((self.method, self.temperature), dtype)
+        valid = method.is_valid()
+        if valid is not True:
+            temperature += nan_where(~jnp.asarray(valid), dtype)
+        return Logits(values, keep, temperature, axis, k)
 
     def row_spec(self, logits: Array, *, keepdims: bool = False) -> PartitionSpec:
         """The sharding of a result with one value per row."""
@@ -95,11 +109,11 @@ def logits_spec(logits: Array, *args: Any, **options: Any) -> PartitionSpec:
     return PartitionSpec(*spec_of(logits))
 
 
-def _gaps_to_largest(logits: Array, keep: Array | None) -> Array:
+def _gaps_to_largest(logits: Array, keep: Array | None, axis: int) -> Array:
     """Integer logits less their maximum, as float32. A plain cast would merge large neighbours."""
     if logits.dtype == bool:
         return logits.astype(jnp.float32)
     limits = jnp.iinfo(logits.dtype)
     lowest = jnp.asarray(limits.min, logits.dtype)
-    largest = jnp.max(logits, axis=-1, keepdims=True, where=keep, initial=lowest)
+    largest = jnp.max(logits, axis, keepdims=True, where=keep, initial=lowest)
     return -lax.bitcast_convert_type(largest - logits, f"uint{limits.bits}").astype(jnp.float32)

@@ -9,8 +9,11 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.logits import nan_where
+from jax_relax._core.products import Products
 from jax_relax._core.reductions import any_in_batch
 from jax_relax._selection.choice import Choice, Outcome
+from jax_relax._selection.options import Options
 from jax_relax._selection.tables import PyTree, map_tables, mix_rows, per_query, read_rows
 
 
@@ -43,8 +46,10 @@ def read_values(values: PyTree, choice: Choice, batch_dims: int) -> PyTree:
 
     def read(leaf: Array) -> Array:
         if options.hard:
-            return read_hard(leaf, choice.outcome, steer, (weights, visible), options.forward_mode)
-        return blend(Table.of(leaf), weights, visible).astype(result_dtype(leaf))
+            return read_hard(leaf, choice.outcome, steer, (weights, visible), options)
+        return blend(options.products(leaf), Table.of(leaf), weights, visible).astype(
+            result_dtype(leaf)
+        )
 
     return map_tables(read, values, batch_dims)
 
@@ -54,23 +59,24 @@ def read_hard(
     outcome: Outcome,
     steering: Callable[..., Array],
     args: tuple[Any, ...],
-    forward_mode: bool,
+    options: Options,
 ) -> Array:
     """The chosen rows. Indexing gives the values their gradient, and `steering` the logits.
 
-    `steering(table, *args)` is `steer`, or a streamed form of it.
+    `steering(products, table, *args)` is `steer`, or a streamed form of it.
     """
     # Past the last row, a read gives zero and its cotangent is dropped.
     index = jnp.where(outcome.exhausted | outcome.invalid, values.shape[-2], outcome.chosen)
     if not is_inexact(values):
         return read_rows(values, index)
+    products, forward_mode = options.products(values), options.forward_mode
 
     def value(taken: Array, values: Array, outcome: Outcome, *args: Any) -> Array:
         return outcome.settle(taken)
 
     def surrogate(taken: Array, values: Array, outcome: Outcome, *args: Any) -> Array:
         table = Table.of(rules.skip_cotangent(values, forward_mode=forward_mode))
-        return taken + steering(table, *args).astype(taken.dtype)
+        return taken + steering(products, table, *args).astype(taken.dtype)
 
     # Widened, so that the cotangents of a row read many times add up in float32.
     wide = values.astype(working_dtype(values.dtype))
@@ -78,32 +84,34 @@ def read_hard(
     return rule(read_rows(wide, index), wide, outcome, *args).astype(values.dtype)
 
 
-def steer(table: Table, weights: Array, visible: Array) -> Array:
+def steer(products: Products, table: Table, weights: Array, visible: Array) -> Array:
     """Zero, with the derivatives of `weights @ table` that pass through the weights."""
 
     @rules.recomputed
     def poisoned(change: Array, tainted: Array, visible: Array) -> Array:
         # The gradient towards an unmasked row that is not finite is not finite either.
         reached = visible & per_query(tainted, visible.ndim)
-        return jnp.where(visible, change, 0) * jnp.where(reached, jnp.nan, 1).astype(change.dtype)
+        return jnp.where(visible, change, 0) * (1 + nan_where(reached, change.dtype))
 
-    return mix_rows(poisoned(rules.variation(weights), table.tainted, visible), table.finite)
+    change = poisoned(rules.variation(weights), table.tainted, visible)
+    return mix_rows(products.steer, change, table.finite)
 
 
-def blend(table: Table, weights: Array, visible: Array) -> Array:
+def blend(products: Products, table: Table, weights: Array, visible: Array) -> Array:
     """`weights @ table` over the visible rows alone."""
     blind = ~visible.any(axis=-1, keepdims=True)
-    result = rules.select(blind, 0, mix_rows(rules.select(visible, weights, 0), table.finite))
-    spill = functools.partial(_non_finite_part, lax.stop_gradient(table.values), visible)
+    weights = rules.select(visible, weights, 0)
+    result = rules.select(blind, 0, mix_rows(products.blend, weights, table.finite))
+    spill = functools.partial(_non_finite_part, products, lax.stop_gradient(table.values), visible)
     needed = any_in_batch(visible & per_query(table.tainted, visible.ndim))
     return result + lax.cond(needed, spill, lambda: jnp.zeros_like(spill())).astype(result.dtype)
 
 
-def _non_finite_part(values: Array, visible: Array) -> Array:
+def _non_finite_part(products: Products, values: Array, visible: Array) -> Array:
     """What the infinities and NaNs in the visible rows add to each result."""
 
     def total(infinity: float) -> Array:
-        reached = mix_rows(visible, (values == infinity) | jnp.isnan(values)) > 0
+        reached = mix_rows(products.full, visible, (values == infinity) | jnp.isnan(values)) > 0
         return jnp.where(reached, infinity, 0)
 
     return total(jnp.inf) + total(-jnp.inf)

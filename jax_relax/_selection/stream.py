@@ -9,15 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core import platforms, rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import working_dtype
+from jax_relax._core.logits import nan_where
+from jax_relax._core.products import Products
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table
-from jax_relax._selection.tables import PyTree, matmul
+from jax_relax._selection.tables import PyTree
 
 _KEYS_SAMPLED_FOR_ORIGIN = 31
+# A chunk should stay in a CPU's cache, and outlast the launch of an accelerator's kernels.
+_SCORES_PER_CHUNK_ON_CPU = 2**21
+_SCORES_PER_CHUNK = 2**25
 
 
 @jax.tree_util.register_dataclass
@@ -33,24 +38,28 @@ class Stream:
     query_bias: Array  # [*queries, 1]
     key_bias: Array  # [N]
     options: Options
-    chunk_size: int = dataclasses.field(metadata={"static": True})
+    products: Products = dataclasses.field(metadata={"static": True})
+    chunk_size: int | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
-        cls, queries: Array, keys: Array, options: Options, *, score: str, chunk_size: int
+        cls, queries: Array, keys: Array, options: Options, *, score: str, chunk_size: int | None
     ) -> Self:
         """For `"l2"` it drops `-|query|^2`, which no choice depends on."""
         dtype, maskable = working_dtype(queries.dtype, keys.dtype), options.where is not None
+        products = Products.of(options.precision, queries.dtype, keys.dtype)
         asked, table = (Table.of(x.astype(dtype), maskable=maskable) for x in (queries, keys))
         queries = asked.finite
-        query_bias = jnp.where(asked.tainted, jnp.nan, 0).astype(dtype)[..., None]
-        key_bias = jnp.where(table.tainted, jnp.nan, 0).astype(dtype)
+        query_bias = nan_where(asked.tainted, dtype)[..., None]
+        key_bias = nan_where(table.tainted, dtype)
         if score == "l2":
+            # Once shifted, the operands no longer fit half precision.
+            products = Products(options.precision)
             origin = _origin(table, options)
             queries = 2 * (queries - jnp.broadcast_to(origin, queries.shape))
             table = table._replace(cleaned=table.cleaned - origin[None])
             key_bias -= jnp.sum(jnp.square(table.finite), axis=-1)
-        return cls(queries, table, query_bias, key_bias, options, chunk_size)
+        return cls(queries, table, query_bias, key_bias, options, products, chunk_size)
 
     def map(self, read: Callable[[Choice], PyTree]) -> PyTree:
         """Stacks `read(choice)` over the queries. The backward pass scores each chunk again."""
@@ -58,7 +67,7 @@ class Stream:
         shape, count = options.axes.batch_shape, math.prod(options.axes.batch_shape)
         one_row = ClassAxes.of(options.axes.class_shape, -1)
         leaves, structure = jax.tree.flatten((options.method, options.temperature, options.where))
-        leaves = [options.axes.to_rows(jnp.asarray(leaf)) for leaf in leaves]
+        leaves = [options.axes.merge(jnp.asarray(leaf)) for leaf in leaves]
 
         @rules.recomputed
         def one_query(position: Array) -> PyTree:
@@ -71,11 +80,19 @@ class Stream:
             own = dataclasses.replace(
                 options, method=method, temperature=temperature, where=where, key=key, axes=one_row
             )
-            scores = matmul(self.keys.finite, at_query(self.queries))
+            scores = self.products.scores(self.keys.finite, at_query(self.queries))
             scores += self.key_bias + at_query(self.query_bias)
-            return read(Choice.make(own.masked_rows(scores), own))
+            return read(Choice.make(own.logits(scores), own))
 
-        results = lax.map(one_query, jnp.arange(count), batch_size=self.chunk_size)
+        def in_chunks(scores_per_chunk: int) -> Callable[[], PyTree]:
+            size = self.chunk_size or max(1, scores_per_chunk // options.axes.num_classes)
+            return lambda: lax.map(one_query, jnp.arange(count), batch_size=size)
+
+        small = in_chunks(_SCORES_PER_CHUNK_ON_CPU)
+        if self.chunk_size or count * options.axes.num_classes <= _SCORES_PER_CHUNK_ON_CPU:
+            results = small()
+        else:
+            results = platforms.on_cpu(small, in_chunks(_SCORES_PER_CHUNK))
         return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
 
@@ -93,8 +110,10 @@ def _origin(keys: Table, options: Options) -> Array:
     """
     usable = ~keys.tainted
     if options.where is not None:
-        keep = options.axes.to_rows(options.where.astype(bool))
+        keep = options.axes.merge(options.where.astype(bool))
         usable &= keep.any(axis=range(keep.ndim - 1))
     found, picks = lax.top_k(usable.astype(jnp.float32), min(len(usable), _KEYS_SAMPLED_FOR_ORIGIN))
-    sample = jnp.where(found[:, None] > 0, keys.cleaned[picks], jnp.nan)
-    return jnp.nan_to_num(jnp.nanmedian(sample, axis=0))
+    # The usable keys sort first.
+    sample = jnp.sort(jnp.where(found[:, None] > 0, keys.cleaned[picks], jnp.inf), axis=0)
+    count = jnp.sum(found > 0)
+    return jnp.where(count > 0, sample[count // 2], 0)

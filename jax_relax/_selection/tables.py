@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_relax._core.checks import unboxed, working_dtype
+from jax_relax._core.checks import unboxed
 from jax_relax._core.compiled import join_specs, spec_of
 
 PyTree = Any
@@ -93,19 +93,9 @@ def read_rows(table: Array, index: Array) -> Array:
     return _over_queries(read, index, table)
 
 
-def mix_rows(weights: Array, table: Array) -> Array:
-    """`[*batch, *queries, N] @ [*batch, N, F]`, in float32 at least."""
-    return _over_queries(lambda weights: matmul(weights, table), weights, table)
-
-
-def matmul(a: Array, b: Array) -> Array:
-    """A matrix product in full precision, unless the user has set a default precision.
-
-    Left alone, a GPU or TPU rounds float32 operands to 11 bits or fewer.
-    """
-    dtype = working_dtype(a.dtype, b.dtype)
-    precision = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
-    return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=precision)
+def mix_rows(product: Callable[[Array, Array], Array], weights: Array, table: Array) -> Array:
+    """`[*batch, *queries, N] @ [*batch, N, F]`, by one of the `Products`."""
+    return _over_queries(lambda weights: product(weights, table), weights, table)
 
 
 def per_query(x: Array, rank: int) -> Array:

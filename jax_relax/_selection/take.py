@@ -14,6 +14,7 @@ from jax_relax._core.checks import (
     working_dtype,
 )
 from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.logits import nan_where
 from jax_relax._selection.tables import (
     PyTree,
     check_values,
@@ -116,10 +117,11 @@ def _read_between(table: Array, index: Array, hard: bool, forward_mode: bool) ->
         share = fraction.astype(table.dtype)
         value = jnp.where(fraction == 0, value, (1 - share) * below + share * above)
     slope = (above - below) / jnp.maximum(right - left, 1).astype(table.dtype)
-    slope = jnp.where(missing, jnp.nan, jnp.where(index == clamped, slope, 0))
+    nan = nan_where(missing, table.dtype)
+    slope = jnp.where(missing, nan, jnp.where(index == clamped, slope, 0))
 
     def surrogate(value: Array, index: Array, slope: Array) -> Array:
         return value + rules.variation(index).astype(slope.dtype) * slope
 
     rule = rules.register_hard(lambda value, *_: value, surrogate, forward_mode=forward_mode)
-    return rule(jnp.where(missing, jnp.nan, value), index, slope)
+    return rule(jnp.where(missing, nan, value), index, slope)

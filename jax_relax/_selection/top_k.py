@@ -1,5 +1,7 @@
 """The k best classes, as a mask or as the rows of a table."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,6 +11,7 @@ from jax_relax._core import rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_count, check_scores
 from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import class_ids
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
@@ -88,6 +91,7 @@ def gather_top_k(
     hard: bool = True,
     key: Array | None = None,
     forward_mode: bool = False,
+    precision: lax.PrecisionLike = None,
 ) -> PyTree:
     """The rows of `values` for the `k` best classes, in order, with a gradient for the logits.
 
@@ -108,6 +112,7 @@ def gather_top_k(
         hard: If False, each slot is a weighted mean of the rows still in play.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
+        precision: As in `gather`.
 
     Returns:
         `[*batch, *queries, k, *features]` for each leaf, with dtypes as in `gather`.
@@ -118,7 +123,9 @@ def gather_top_k(
         [30. 10.]
     """
     values, logits = check_values(values), check_scores("gather_top_k", logits, "jax_relax.take")
-    options = Options.check(logits.shape, -1, method, temperature, where, hard, key, forward_mode)
+    options = Options.check(
+        logits.shape, -1, method, temperature, where, hard, key, forward_mode, precision
+    )
     batch_dims = check_batch(batch_dims, values, options)
     return _gather_top_k(values, logits, options, k=_check_k(k, options), batch_dims=batch_dims)
 
@@ -135,12 +142,8 @@ def _check_k(k: int, options: Options) -> int:
 
 @compiled(logits_spec, static=("k",))
 def _k_hot(logits: Array, options: Options, *, k: int) -> Array:
-    rows = options.masked_rows(logits)
-    choice = Choice.make(rows, options, k=k)
-    every_unmasked = (rows > -jnp.inf).astype(rows.dtype)
-    too_few = choice.outcome.exhausted & ~choice.outcome.invalid
-    weights = rules.select(too_few, every_unmasked, choice.weights())
-    return options.axes.from_rows(weights.astype(logits.dtype))
+    weights = Choice.make(options.logits(logits, k=k), options).weights()
+    return options.axes.split(weights.astype(logits.dtype))
 
 
 def _top_k_specs(values: PyTree, logits: Array, _: Options, *, k: int, batch_dims: int) -> PyTree:
@@ -151,18 +154,19 @@ def _top_k_specs(values: PyTree, logits: Array, _: Options, *, k: int, batch_dim
 def _gather_top_k(
     values: PyTree, logits: Array, options: Options, *, k: int, batch_dims: int
 ) -> PyTree:
-    rows = options.masked_rows(logits)
+    rows = options.logits(logits)
 
-    def remaining(winners: Array) -> Array:
-        return rules.select(winners, -jnp.inf, rows)
+    def remaining(winners: Array) -> Logits:
+        keep = ~winners if rows.keep is None else rows.keep & ~winners
+        return dataclasses.replace(rows, keep=keep)
 
     def fill_slot(winners: Array, slot: Array) -> tuple[Array, PyTree]:
         choice = Choice.make(remaining(winners), options, slot=slot)
         # An invalid row keeps its NaN, so that every slot shows it.
-        won = (class_ids(rows) == choice.outcome.chosen) & ~choice.outcome.invalid
+        won = (class_ids(logits) == choice.outcome.chosen) & ~choice.outcome.invalid
         return winners | won, read_values(values, choice, batch_dims)
 
     # Built from a choice, the carry varies over the same devices as the body under shard_map.
-    nobody = jnp.zeros_like(fill_slot(jnp.zeros_like(rows, bool), jnp.int32(0))[0])
+    nobody = jnp.zeros_like(fill_slot(jnp.zeros_like(logits, bool), jnp.int32(0))[0])
     _, slots = lax.scan(rules.recomputed(fill_slot), nobody, jnp.arange(k))
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, logits.ndim - 1), slots)

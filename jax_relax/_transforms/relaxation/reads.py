@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_relax._core import rules
+from jax_relax._core.products import Products
 from jax_relax._selection.readout import Table, steer
 from jax_relax._transforms.program.graph import Step, Value
 from jax_relax._transforms.relaxation import constants
@@ -161,7 +162,7 @@ def _steer(windows: Array, rows: Array, shadow: Array, *, dim: int, forward_mode
         rows = jnp.moveaxis(rules.skip_cotangent(rows, forward_mode=forward_mode), rank + dim, rank)
         table = Table.of(rows.reshape(*batch_shape, shadow.shape[-1], features))
         weights = shadow.transpose(order)
-        product = steer(table, weights, weights > 0)
+        product = steer(Products.for_table(None, rows, forward_mode), table, weights, weights > 0)
         return product.transpose(np.argsort(order).tolist()).reshape(windows.shape)
 
     return attach(windows, change, rows, shadow, forward_mode=forward_mode)

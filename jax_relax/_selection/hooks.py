@@ -1,0 +1,48 @@
+"""Calls the hooks of a `Method`, which see `Rows`, on logits in the caller's layout."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_relax._core.logits import Logits
+from jax_relax._core.rows import as_rows
+from jax_relax._methods.protocol import Method
+
+
+def add_noise(method: Method, logits: Logits, key: Array | None) -> Logits:
+    """The logits with the method's noise, if it has any."""
+    if type(method).logit_noise is Method.logit_noise:
+        return logits
+    pivot = logits.pivot()
+    noise = _classes_last(method, logits).logit_noise(as_rows(logits, pivot, key))
+    if noise is None:
+        return logits
+    # Centred first, or a large offset would swallow the noise. A masked row stays masked.
+    gaps = logits.gaps(jnp.where(pivot == -jnp.inf, 0, pivot))
+    return logits.with_values(gaps + _classes_back(noise, logits))
+
+
+def choose(method: Method, logits: Logits, pivot: Array, key: Array | None) -> Array:
+    """The index that the method picks in each row."""
+    index = _classes_last(method, logits).choose(as_rows(logits, pivot, key))
+    return _classes_back(index, logits)
+
+
+def weights(method: Method, logits: Logits, pivot: Array, key: Array | None, index: Array) -> Array:
+    """The method's weights, unguarded. JAX differentiates them."""
+    rows = as_rows(logits, pivot, key, index)
+    result = _classes_last(method, logits).weights(rows)
+    if result.shape != rows.logits.shape:
+        raise ValueError(
+            f"{type(method).__name__}.weights returned shape {result.shape}; it must return one "
+            f"weight per class, in the shape of rows.scores: {rows.logits.shape}."
+        )
+    return _classes_back(result.astype(logits.dtype), logits)
+
+
+def _classes_last(method: Method, logits: Logits) -> Method:
+    return jax.tree.map(lambda field: jnp.moveaxis(field, logits.axis, -1), method)
+
+
+def _classes_back(x: Array, logits: Logits) -> Array:
+    return jnp.moveaxis(lax.broadcast_to_rank(x, logits.values.ndim), -1, logits.axis)
