@@ -1,12 +1,64 @@
-"""Settings for every test and doctest."""
+"""Settings for every test and doctest, and the choice of the quick slice."""
 
+import collections
 import gc
+import re
+import zlib
+from pathlib import Path
 
+import compiling
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Source lines in compiled code are for profilers, and slow to record.
 jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).with_name(".jax_cache")))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+compiling.allow_gpu_forms()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slice", action="store_true", help="run a quick sample of the tests")
+    parser.addoption("--gpu-forms", action="store_true", help="run the code that a GPU is given")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slice"):
+        kept = _slice(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    # Together, since each switch to optimised code empties JAX's caches.
+    items.sort(key=lambda item: not _is_optimised(item))
+
+
+def _slice(items):
+    """The doctests, the tests marked `every_case`, and one case of about half of the others.
+
+    A hash of a test's name decides, so that the choice is stable and differs from test to test.
+    """
+    kept, cases = set(), collections.defaultdict(list)
+    for item in items:
+        if isinstance(item, pytest.DoctestItem) or item.get_closest_marker("every_case"):
+            kept.add(item)
+        elif not item.get_closest_marker("slow"):
+            cases[re.split(r"[\[@]", item.nodeid)[0]].append(item)
+    for name, found in cases.items():
+        position, left_out = divmod(zlib.crc32(name.encode()), 2)
+        if not left_out:
+            kept.add(found[position % len(found)])
+    return kept
+
+
+def _is_optimised(item):
+    return item.get_closest_marker("optimised") is not None
+
+
+@pytest.fixture(autouse=True)
+def _compile_as_asked(request):
+    compiling.set_optimised(_is_optimised(request.node))
+    with compiling.gpu_forms(request.config.getoption("--gpu-forms")):
+        yield
 
 
 def pytest_runtest_teardown():

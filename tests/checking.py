@@ -22,6 +22,14 @@ def assert_close(actual, expected, tolerance=1e-5):
         jax.tree.map(compare, actual, expected)
 
 
+def assert_relatively_close(actual, expected, tolerance):
+    """Entry by entry, however small. Float32 has no normal number below 1e-38."""
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(
+        np.float64(actual), expected, rtol=tolerance, atol=1e-37, equal_nan=False
+    )
+
+
 def assert_follows(counts, probabilities):
     """Each count is within five standard deviations of its expectation."""
     counts, probabilities = np.asarray(counts, np.float64), np.asarray(probabilities, np.float64)

@@ -2,19 +2,11 @@ import jax
 import numpy as np
 import pytest
 from checking import MAPPERS
+from compiling import gpu_forms
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def _compile_quickly(request):
-    """Optimising doubles the time to compile, so only tests marked `optimised` wait for it."""
-    marked = request.node.get_closest_marker("optimised") is not None
-    jax.config.update(
-        "jax_disable_most_optimizations", not marked and jax.default_backend() == "cpu"
-    )
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +26,19 @@ def strict():
 @pytest.fixture
 def float64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def gpu_form():
+    with gpu_forms(True):
+        yield
+
+
+@pytest.fixture(params=["own_form", "gpu_form"])
+def form(request):
+    """The code for this device, and then the code for a GPU, run on this device."""
+    with gpu_forms(request.param == "gpu_form"):
         yield
 
 

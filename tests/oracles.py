@@ -1,5 +1,7 @@
 """Reference implementations in NumPy, which share no code with the library."""
 
+import decimal
+
 import numpy as np
 
 
@@ -48,3 +50,36 @@ def gradient(f, x, step=1e-6):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def pullback(slopes, cotangent):
+    """`(diag(s) - s s^T / sum(s)) @ g`, from differences of `g`, so that nothing cancels."""
+    s, g = np.float64(slopes), np.float64(cotangent)
+    differences = g[..., :, None] - g[..., None, :]
+    return s * (differences * s[..., None, :]).sum(axis=-1) / s.sum(axis=-1, keepdims=True)
+
+
+def two_class_entmax(lead, alpha):
+    """Solves `p ** b - (1 - p) ** b = b * lead` by bisection, with `b = alpha - 1`."""
+    low, high, bend = 0.0, 0.5, alpha - 1
+    for _ in range(200):
+        small = (low + high) / 2
+        too_small = (1 - small) ** bend - small**bend > bend * float(lead)
+        low, high = (small, high) if too_small else (low, small)
+    return np.array([1 - low, low])
+
+
+def entmax_in_decimals(z, alpha, k):
+    """By bisection with 160 digits, which hold the margin of a small weight at a large alpha."""
+    with decimal.localcontext(prec=160):
+        bend, z = decimal.Decimal(alpha) - 1, [decimal.Decimal(float(x)) for x in z]
+
+        def weights(threshold):
+            margins = (float(bend * max(x - threshold, 0)) for x in z)
+            return np.minimum([margin ** (1 / float(bend)) for margin in margins], 1)
+
+        low, high = min(z) - 1, max(z)
+        for _ in range(520):
+            middle = (low + high) / 2
+            low, high = (middle, high) if weights(middle).sum() >= k else (low, middle)
+        return weights(low)

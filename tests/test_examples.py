@@ -29,6 +29,7 @@ def test_runs_for_a_few_steps(path, tmp_path, monkeypatch, capsys):
     assert ("Saved" in printed) == any(tmp_path.glob("*.png"))
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("seed", range(3))
 def test_the_pointer_learns_only_through_a_relaxation(seed):
@@ -37,12 +38,14 @@ def test_the_pointer_learns_only_through_a_relaxation(seed):
     assert min(accuracy.values()) >= 0.94
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("method", "bound"), [("gumbel_softmax", 20.7), ("reinmax", 20.1)])
 def test_the_vae(method, bound):
     assert categorical_vae.run(method)[-1][1] <= bound
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_upstream_networks_train_through_the_choice():
     assert channel_argmax.run("", rx.argmax)[-1][1] > 0.9

@@ -14,6 +14,8 @@ MODULES = ["jax_relax", "jax_relax.nnx", "jax_relax.linen"]
 LAYERS = ["_core", "_methods", "_selection", "_transforms", "_layers", "linen", "nnx"]
 PACKAGE = Path(rx.__file__).parent
 
+pytestmark = pytest.mark.every_case
+
 
 def signature(function):
     """Without annotations, which may be refined, or the addresses of default functions."""

@@ -102,3 +102,17 @@ def test_the_backward_pass_keeps_one_array_of_weights(method):
     logits = oracles.normal(0, 16, 100)
     _, pullback = jax.vjp(lambda x: rx.one_hot(x, method=method), logits)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) < 1.1 * logits.nbytes
+
+
+@pytest.mark.parametrize("method", ["softmax", "entmax15", rx.Entmax(1.3), rx.Entmax(2.5)], ids=str)
+def test_third_derivatives_inside_a_scan_match_finite_differences(method, float64, form):
+    logits, direction = np.float64(oracles.normal(0, 2, 2, 40)) / 4
+
+    def loss(step):
+        rows = logits + step * direction
+        weights = lax.map(lambda row: rx.one_hot(row, method=method, hard=False), rows)
+        return jnp.sin(3 * weights + rows).sum()
+
+    derivatives = jax.jit(jax.value_and_grad(jax.grad(jax.grad(loss))))
+    (_, third), (ahead, _), (behind, _) = map(derivatives, [0.0, 1e-7, -1e-7])
+    assert_close(third, (ahead - behind) / 2e-7, 1e-5)

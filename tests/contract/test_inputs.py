@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 from checking import assert_close
-from contract_cases import COVERING, LOGITS, SOME_MASKED, VALUES, over
+from contract_cases import COVERING, LOGITS, METHODS, NAMED_METHODS, SOME_MASKED, VALUES, over
 
 import jax_relax as rx
 
@@ -79,3 +79,32 @@ def test_a_new_temperature_or_alpha_does_not_compile_again(caplog):
 def test_a_call_is_one_compiled_computation(call):
     traced = jax.make_jaxpr(lambda x, v, where: call(x, v, where=where, temperature=0.5))
     assert [eqn.primitive.name for eqn in traced(LOGITS, VALUES, SOME_MASKED).eqns] == ["jit"]
+
+
+@pytest.mark.parametrize("name", NAMED_METHODS)
+def test_a_built_in_relaxation_runs_along_the_callers_own_axis(name):
+    def loss(logits):
+        return jnp.sin(rx.one_hot(logits, axis=1, method=name, key=jax.random.key(0))).sum()
+
+    jaxpr = str(jax.make_jaxpr(jax.grad(loss))(jnp.zeros((2, 5, 3, 7))))
+    # The hooks that draw a sample see the classes last, and they alone.
+    samples = NAMED_METHODS[name].needs_key and name != "perturbed"
+    assert ("[2,3,7,5]" in jaxpr) == samples
+
+
+@pytest.mark.parametrize("name", ["softmax", "sparsemax", "entmax1.3", "reinmax", "user"])
+def test_gradients_do_not_depend_on_the_layout(name):
+    logits, cotangent = oracles.normal(0, 2, 3, 21, 5)
+    where, temperature = oracles.normal(1, 21, 5) > -1, np.float32([0.5, 1, 2])[:, None, None]
+
+    def both(axis, logits, cotangent, where, temperature):
+        def run(logits, temperature):
+            options = {"method": METHODS[name], "where": where, "key": jax.random.key(0)}
+            return rx.one_hot(logits, axis=axis, temperature=temperature, **options)
+
+        result, pullback = jax.vjp(run, logits, temperature)
+        return result, *pullback(cotangent)
+
+    inputs = logits, cotangent, where, temperature
+    expected = both(-1, *(x.swapaxes(-1, -2) for x in inputs))
+    assert_close(both(1, *inputs), tuple(x.swapaxes(-1, -2) for x in expected))

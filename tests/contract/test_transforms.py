@@ -95,6 +95,13 @@ def test_exports_with_a_symbolic_batch():
     assert_close(jax.export.export(jax.jit(choose))(shape).call(LOGITS), choose(LOGITS))
 
 
+@pytest.mark.parametrize("method", ["softmax", "sparsemax", rx.Entmax(1.3)], ids=str)
+def test_exports_with_a_symbolic_number_of_classes(method):
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, n"), jnp.float32)
+    gradient = jax.jit(jax.grad(lambda x: jnp.sin(rx.one_hot(x, method=method) + x).sum()))
+    assert_close(jax.export.export(gradient)(shape).call(LOGITS), gradient(LOGITS))
+
+
 def test_the_solver_passes_through_checkify_of_vmap():
     error, weights = checkify.checkify(jax.vmap(rx.sparsemax))(jnp.asarray(LOGITS))
     assert error.get() is None

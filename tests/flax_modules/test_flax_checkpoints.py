@@ -66,6 +66,7 @@ def fresh_linen_variables():
     return {name: zeros(name, module) for name, module in build_all("linen", seed=1).items()}
 
 
+@pytest.mark.every_case
 def test_every_variable_is_restored(api, path):
     if api == "linen":
         variables = restore(path, fresh_linen_variables())

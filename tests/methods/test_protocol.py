@@ -4,8 +4,10 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
+import pytest
 from checking import assert_close, assert_follows
-from contract_cases import METHODS
+from contract_cases import LOGITS, METHODS, SOME_MASKED
 
 import jax_relax as rx
 
@@ -59,3 +61,68 @@ def test_a_users_sampler_with_a_learned_field():
 
     assert_follows(5000 * frequencies(Explore()), [0.15, 0.85, 0])
     assert_close(jax.grad(lambda method: frequencies(method)[1])(Explore()).epsilon, -0.5, 1e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flatter(rx.Softmax):
+    def weights(self, rows):
+        return super().weights(dataclasses.replace(rows, temperature=2 * rows.temperature))
+
+
+@dataclasses.dataclass(frozen=True)
+class LastClass(rx.Sparsemax):
+    def choose(self, rows):
+        return jnp.full(rows.pivot.shape, rows.logits.shape[-1] - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tilted(rx.Gumbel):
+    def logit_noise(self, rows):
+        return jnp.broadcast_to(jnp.arange(3.0), rows.logits.shape)
+
+    def weights(self, rows):
+        return Flatter().weights(rows)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_subclass_of_a_built_in_method_keeps_its_own_hooks(axis):
+    logits = oracles.normal(0, 3, 3)
+
+    def run(method, hard=False):
+        laid_out = np.moveaxis(logits, -1, axis)
+        result = rx.one_hot(laid_out, axis=axis, method=method, hard=hard, key=jax.random.key(0))
+        return np.moveaxis(result, axis, -1)
+
+    assert_close(run(Flatter()), oracles.softmax(logits / 2))
+    assert_close(run(LastClass(), hard=True), np.eye(3)[[2, 2, 2]], 0)
+    assert_close(run(LastClass()), oracles.sparsemax(logits))
+    assert_close(run(Tilted()), oracles.softmax((logits + np.arange(3)) / 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper(rx.Method):
+    """Runs a built-in method through its public hooks alone."""
+
+    inner: rx.Method
+    needs_key = True
+
+    def logit_noise(self, rows):
+        return self.inner.logit_noise(rows)
+
+    def choose(self, rows):
+        return self.inner.choose(rows)
+
+    def weights(self, rows):
+        return self.inner.weights(rows)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_the_hooks_of_a_built_in_method_do_what_it_does(name):
+    def step(method):
+        def loss(logits, temperature):
+            options = {"method": method, "temperature": temperature, "key": jax.random.key(0)}
+            return jnp.sin(rx.one_hot(logits, where=SOME_MASKED, **options) + LOGITS).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(LOGITS, 0.7)
+
+    assert_close(step(Wrapper(METHODS[name])), step(METHODS[name]))

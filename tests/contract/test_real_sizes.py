@@ -1,0 +1,112 @@
+"""Points 1 to 5 again, on arrays large enough for the code paths that XLA takes in training."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close
+
+import jax_relax as rx
+
+KEY = jax.random.key(0)
+SHAPES = {
+    "square": ((64, 64), -1),
+    "short": ((4096, 8), -1),
+    "odd": ((37, 1003), -1),
+    "long": ((11, 20_000), -1),
+    "channels": ((21, 4096), 0),
+}
+WEIGHTS = {
+    "one_hot": (rx.one_hot, lambda z: np.eye(z.shape[-1], dtype=bool)[z.argmax(axis=-1)]),
+    "softmax": (rx.softmax, oracles.softmax),
+    "sparsemax": (rx.sparsemax, oracles.sparsemax),
+    "entmax15": (rx.entmax, lambda z: oracles.entmax(z, 1.5)),
+    "entmax": (lambda x, **o: rx.entmax(x, alpha=1.3, **o), lambda z: oracles.entmax(z, 1.3)),
+    "k_hot": (lambda x, **o: rx.k_hot(x, 2, hard=False, **o), lambda z: oracles.entmax(z, 1, 2)),
+}
+OTHERS = {
+    "argmax": lambda x: rx.argmax(x)[:, None],
+    "hard k_hot": lambda x: rx.k_hot(x, 3),
+    "gumbel": lambda x: rx.gumbel_softmax(KEY, x, hard=True),
+    "reinmax": lambda x: rx.one_hot(x, method="reinmax", key=KEY),
+    "log sample": lambda x: rx.log_gumbel_softmax(KEY, x),
+    "log density": lambda x: rx.gumbel_softmax_log_prob(jnp.zeros_like(x), x)[:, None],
+    "loss": lambda x: rx.sparsemax_loss(x, jnp.zeros(len(x), int))[:, None],
+    "gather": lambda x: rx.gather(jnp.ones((x.shape[1], 2)), x, batch_dims=0),
+    "gather_top_k": lambda x: rx.gather_top_k(jnp.ones(x.shape[1]), x, 2, batch_dims=0),
+    "lookup": lambda x: rx.lookup(x.sum(axis=1, keepdims=True), jnp.ones((x.shape[1], 1))),
+}
+
+pytestmark = pytest.mark.optimised
+
+
+def check_edge_rows(name, shape, axis):
+    function, oracle = WEIGHTS[name]
+    logits = np.moveaxis(oracles.normal(0, *shape), axis, -1).copy()
+    cotangent, where = oracles.normal(1, *logits.shape), np.ones(logits.shape, bool)
+    clean = np.float64(logits)
+    logits[0, -1] = logits[1, 0] = logits[2, 5] = np.nan
+    where[3] = False
+    logits[4, ::2], where[4, ::2], clean[4, ::2] = np.nan, False, -np.inf
+    logits[5, 1::2] = clean[5, 1::2] = -np.inf
+    logits[6, [1, 4, -1]], clean[6], clean[6, [1, 4, -1]] = np.inf, -np.inf, 0
+    logits[7] = clean[7] = 1e6 + logits[7]
+    logits[8] = clean[8] = 0
+    logits[9, :3] = clean[9, :3] = np.finfo(np.float32).min
+
+    @jax.jit
+    def both(logits, where, cotangent):
+        weights, pullback = jax.vjp(lambda x: function(x, axis=axis, where=where), logits)
+        return weights, pullback(cotangent)[0]
+
+    results = both(*(np.moveaxis(x, -1, axis) for x in (logits, where, cotangent)))
+    weights, gradient = (np.moveaxis(np.float64(x), axis, -1) for x in results)
+    assert np.isnan(weights[:3]).all() and np.isnan(gradient[:3]).all()
+    assert not (weights[3].any() or gradient[3].any())
+    assert np.abs(weights[4:] - oracle(clean[4:])).sum(axis=-1).max() <= 1e-5
+    assert np.isfinite(gradient[4:]).all() and not gradient[clean == -np.inf].any()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_edge_rows(name, shape):
+    check_edge_rows(name, *SHAPES[shape])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_edge_rows_in_the_forms_for_a_gpu(name, shape, gpu_form):
+    if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12):
+        pytest.skip("These forms rely on jnp.max, which drops NaN on this CPU back end.")
+    check_edge_rows(name, *SHAPES[shape])
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (11, 20_000)])
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_nan_spoils_its_own_row_alone(name, shape):
+    logits = oracles.normal(0, *shape)
+    logits[0, 0] = logits[1, 33] = logits[2, -1] = np.nan
+    result = np.asarray(OTHERS[name](logits))
+    assert np.isnan(result[:3]).all() and np.isfinite(result[3:]).all()
+
+
+@pytest.mark.parametrize("name", ["one_hot", "sparsemax", "entmax15"])
+def test_the_passes_agree_across_a_scan_on_logits_rounded_in_the_same_jit(name):
+    logits, cotangent = oracles.normal(0, 2, 2, 64, 200)
+    function = WEIGHTS[name][0]
+
+    def layer(x):
+        return function((x * 1.7).astype(jnp.bfloat16), temperature=0.93).astype(jnp.float32)
+
+    def loss(x):
+        return jnp.sum(jax.lax.map(layer, x) * cotangent)
+
+    rounded = np.float64((logits * np.float32(1.7)).astype(jnp.bfloat16)) / 0.93
+    slopes = {
+        "one_hot": oracles.softmax(rounded),
+        "sparsemax": oracles.sparsemax(rounded) > 0,
+        "entmax15": np.sqrt(oracles.entmax(rounded, 1.5)),
+    }
+    expected = 1.7 / 0.93 * oracles.pullback(slopes[name], cotangent)
+    assert_close(jax.jit(jax.grad(loss))(logits), expected, 0.03)
