@@ -42,7 +42,7 @@ def sparse_map(alpha, size):
 
 
 def channels(size):
-    for count in 2, 21:
+    for count in 2, 3, 8, 21:
         shape = max(1, size // (count * 64 * 64)), count, 64, 64
         yield f"one_hot, {shape}", on_logits(rivals.one_hot(axis=1), shape)
 

@@ -13,6 +13,14 @@ ROUNDS = 9
 SECONDS_PER_SAMPLE = 0.02
 
 
+def value_and_gradient(function, inputs, cotangent, barrier=True):
+    """The cotangent waits for the value, as in a network, so XLA cannot merge the two passes."""
+    value, pullback = jax.vjp(function, *inputs)
+    if barrier:
+        value, cotangent = jax.lax.optimization_barrier((value, cotangent))
+    return [value, *pullback(cotangent)]
+
+
 @dataclasses.dataclass
 class Entrant:
     """`run()` starts the computation and returns its arrays; `wait` blocks until they are ready."""
@@ -35,8 +43,7 @@ class Jax:
     def step(self, inputs, cotangent):
         if cotangent is None:
             return [self.function(*inputs)]
-        value, pullback = jax.vjp(self.function, *inputs)
-        return [value, *pullback(cotangent)]
+        return value_and_gradient(self.function, inputs, cotangent, barrier=self.jit)
 
     def enter(self, inputs, cotangent):
         if not self.jit:

@@ -1,0 +1,126 @@
+"""Counts what an H100 would run for each value and gradient, with no GPU, in Markdown tables."""
+
+import argparse
+import itertools
+import math
+import time
+from functools import partial
+
+import h100  # isort: skip (it sets JAX's environment)
+
+import jax
+import jax.numpy as jnp
+from rivals import KEY, idiom
+from timing import value_and_gradient
+
+import jax_relax as rx
+
+SIZE = 2**25
+Type = jax.ShapeDtypeStruct
+
+
+def cell(function, *inputs, **fixed):
+    """The traffic is a multiple of the first input's bytes. `fixed` inputs get no gradient."""
+
+    def step(inputs, fixed, cotangent):
+        return value_and_gradient(partial(function, **fixed), inputs, cotangent)
+
+    start = time.perf_counter()
+    result = jax.eval_shape(function, *inputs, **fixed)
+    compiled = h100.compile_for_h100(step, inputs, fixed, Type(result.shape, result.dtype))
+    seconds, counts = time.perf_counter() - start, h100.count(compiled)
+    traffic = counts.bytes / (math.prod(inputs[0].shape) * inputs[0].dtype.itemsize)
+    memory = compiled.memory_analysis().temp_size_in_bytes / 2**20
+    return f"{traffic:.1f}, {counts.kernels}, {counts.waits} ({seconds:.0f} s, {memory:.0f} MiB)"
+
+
+def rows(classes, dtype="float32"):
+    return Type((SIZE // classes, classes), dtype)
+
+
+def sparse_maps(lengths):
+    for classes, dtype in itertools.product(lengths, ("float32", "bfloat16")):
+        logits = rows(classes, dtype)
+        where = Type(logits.shape, bool)
+        yield (
+            f"{classes:,} classes, {dtype}",
+            {
+                "sparsemax": cell(rx.sparsemax, logits),
+                "masked": cell(rx.sparsemax, logits, where=where),
+                "entmax-1.5": cell(rx.entmax, logits),
+                "masked entmax": cell(rx.entmax, logits, where=where),
+                "jax.nn.softmax": cell(jax.nn.softmax, logits),
+            },
+        )
+
+
+def choices(_):
+    def sampled(logits):
+        return idiom(logits + jax.random.gumbel(KEY, logits.shape))
+
+    def pair(ours, theirs, *inputs, **fixed):
+        return {"ours": cell(ours, *inputs, **fixed), "plain": cell(theirs, *inputs, **fixed)}
+
+    def cross_entropy(logits, labels):
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], -1)[:, 0]
+
+    for classes in 8, 1024, 32_768:
+        yield f"one_hot, {classes:,} classes", pair(rx.one_hot, idiom, rows(classes))
+    logits, gumbel = rows(1024), partial(rx.gumbel_softmax, KEY, hard=True)
+    yield "hard gumbel_softmax", pair(gumbel, sampled, logits)
+    yield "entmax at alpha 1.3", pair(partial(rx.entmax, alpha=1.3), jax.nn.softmax, logits)
+    for loss in rx.sparsemax_loss, rx.entmax_loss:
+        yield loss.__name__, pair(loss, cross_entropy, logits, labels=Type(logits.shape[:1], "i4"))
+    for method in "softmax", "sparsemax":
+        k_hot = partial(rx.k_hot, k=8, method=method)
+        yield f"k_hot, k = 8 of 256, {method}", pair(k_hot, jax.nn.softmax, rows(256))
+    for ours, theirs, shape in [
+        (rx.one_hot, idiom, (24, 21, 256, 256)),
+        (rx.sparsemax, jax.nn.softmax, (64, 2, 512, 512)),
+    ]:
+        functions = partial(ours, axis=1), partial(theirs, axis=1)
+        yield f"{ours.__name__}, NCHW {shape}", pair(*functions, Type(shape, "float32"))
+
+
+def tables(_):
+    for dtype in "float32", "bfloat16":
+        inputs = Type((16_384, 8192), dtype), Type((8192, 512), dtype)
+        yield (
+            f"gather, 16,384 queries, table 8,192 x 512, {dtype}",
+            {
+                "ours": cell(lambda logits, values: rx.gather(values, logits), *inputs),
+                "plain": cell(lambda logits, values: idiom(logits) @ values, *inputs),
+            },
+        )
+        inputs = [Type((16_384, 64), dtype)] * 3
+        for hard, weights in (True, idiom), (False, jax.nn.softmax):
+            yield (
+                f"{'hard' if hard else 'soft'} lookup, 16,384 queries and keys, {dtype}",
+                {
+                    "ours": cell(partial(rx.lookup, hard=hard), *inputs),
+                    "plain": cell(lambda q, k, v, f=weights: f(q @ k.T) @ v, *inputs),
+                },
+            )
+
+
+SUITES = {"sparse": sparse_maps, "choices": choices, "tables": tables}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    lengths = [8, 128, 1000, 8192, 131_072]
+    parser.add_argument("--classes", nargs="+", type=int, default=lengths, help="for 'sparse'")
+    args = parser.parse_args()
+
+    print(f"jax {jax.__version__}, compiled for an H100; about {SIZE:,} logits per call.")
+    print("Traffic over the first input's bytes, kernels, waits (compile time, temporary memory).")
+    for suite in args.only:
+        for count, (setting, row) in enumerate(SUITES[suite](args.classes)):
+            if count == 0:
+                print(f"\n| {suite} | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
+            print(f"| {setting} | {' | '.join(row.values())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
