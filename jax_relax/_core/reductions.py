@@ -113,6 +113,17 @@ def first_true(flags: Array, axis: int = -1) -> Array:
     return ids.min(axis, keepdims=True)
 
 
+def entry_at(x: Array, index: Array, axis: int) -> Array:
+    """Each row's entry at `index`. A CPU indexes; as a sum, it joins a GPU's chain."""
+
+    def summed(x: Array) -> Array:
+        return jnp.where(class_ids(x, axis) == index, x, 0).sum(axis, keepdims=True)
+
+    if not platforms.is_whole(x, axis):
+        return summed(x)
+    return platforms.on_cpu(lambda x: jnp.take_along_axis(x, index, axis, mode="clip"), summed, x)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def centred(weights: Array, vector: Array, axis: int) -> Parts:
     """`vector` less its weighted mean, and the total weight, or 1 for a row that has none.

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jax_relax._core import platforms
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.reductions import any_in_batch, row_max
 from jax_relax._core.search import Tally, Threshold, find_root
 
 T = TypeVar("T")
@@ -79,12 +79,14 @@ def solve(logits: Logits, curve: Curve) -> Solution:
 
 def solve_on_copy(logits: Logits, curve: Curve) -> Solution:
     """Loops over one masked copy of the logits, which a CPU reads fastest."""
-    pivot = logits.pivot()
-    x, start = pinned(logits.fixed, pivot)[0], None
-    if _can_group(logits) and logits.num_classes >= _MIN_CLASSES_TO_GROUP:
-        groups = logits.num_classes // _GROUP_SIZE
-        maxima = _group_maxima(x[..., : groups * _GROUP_SIZE], groups)
-        start = _search(logits, curve, lambda: maxima, pivot).threshold
+    if not _can_group(logits) or logits.num_classes < _MIN_CLASSES_TO_GROUP:
+        pivot, start = logits.pivot(), None
+    else:
+        maxima = _group_maxima(logits, -(-logits.num_classes // _GROUP_SIZE))
+        pivot = maxima.pivot()
+        few = pinned(maxima.fixed, pivot)[0]
+        start = _search(logits, curve, lambda: few, pivot).threshold
+    x = pinned(logits.fixed, pivot)[0]
     return _search(logits, curve, lambda: x, pivot, start=start)
 
 
@@ -93,9 +95,7 @@ def solve_in_place(logits: Logits, curve: Curve) -> Solution:
     few = logits
     if _can_group(logits) and not logits.is_fusable:
         groups = min(-(-logits.num_classes // _GROUP_SIZE), platforms.LONGEST_FUSED_ROW)
-        padding = [(0, 0)] * (logits.values.ndim - 1) + [(0, -logits.num_classes % groups)]
-        padded = jnp.pad(logits.fixed, padding, constant_values=-jnp.inf)
-        few = logits.with_values(_group_maxima(padded, groups)).unshared()
+        few = _group_maxima(logits, groups).unshared()
     pivot = few.pivot()
     if not few.is_fusable:
         return refine(logits, curve, pivot)
@@ -155,9 +155,13 @@ def _can_group(logits: Logits) -> bool:
     return logits.k == 1 and logits.axis == -1 and isinstance(logits.num_classes, int)
 
 
-def _group_maxima(x: Array, groups: int) -> Array:
+def _group_maxima(logits: Logits, groups: int) -> Logits:
     """The root for a subset of the classes is a lower bound, and these give a close one."""
-    return x.reshape(*x.shape[:-1], x.shape[-1] // groups, groups).max(axis=-2)
+    *batch, classes = logits.fixed.shape
+    padding = [(0, 0)] * len(batch) + [(0, -classes % groups)]
+    padded = jnp.pad(logits.fixed, padding, constant_values=-jnp.inf)
+    grouped = padded.reshape(*batch, padded.shape[-1] // groups, groups)
+    return logits.with_values(row_max(grouped, axis=-2).squeeze(-2))
 
 
 def _search(

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_relax._core import threshold
 from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Cotangents
-from jax_relax._core.reductions import class_ids, peak, row_max, row_sum
+from jax_relax._core.reductions import class_ids, entry_at, peak, row_max, row_sum
 from jax_relax._core.search import Tally, quotient
 from jax_relax._core.threshold import Curve, Solution
 from jax_relax._core.tsallis import deformed_log
@@ -68,7 +68,7 @@ class EntmaxMap(Projection):
         shares = jnp.exp(jnp.where(free, log_slope - jnp.where(top > -jnp.inf, top, 0), -jnp.inf))
         steepest = class_ids(weights, axis) == index
         vector = jnp.where(free, vector, 0)
-        vector -= row_sum(jnp.where(steepest, vector, 0), axis)
+        vector -= entry_at(vector, index, axis)
         mean = row_sum(shares * vector, axis) / jnp.maximum(row_sum(shares, axis), 0.5)
         limit = math.log(jnp.finfo(weights.dtype).max) - 1
         others = free & ~steepest

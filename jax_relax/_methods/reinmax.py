@@ -7,7 +7,7 @@ from jax import Array
 
 from jax_relax._core import maps
 from jax_relax._core.logits import Logits
-from jax_relax._core.reductions import centred, class_ids, row_sum
+from jax_relax._core.reductions import centred, class_ids, entry_at
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.softmax import SoftmaxMap
 
@@ -54,7 +54,7 @@ class _ReinMaxMap(maps.Map):
         mass = jnp.exp(logits.scores(pivot))
         deviation, total = centred(mass, cotangent, logits.axis)
         # The mean at the midpoint lies halfway from the softmax's to the sample's entry.
-        deviation -= row_sum(jnp.where(chosen, deviation, 0), logits.axis) / 2
+        deviation -= entry_at(deviation, self.index, logits.axis) / 2
         midpoint = (chosen.astype(mass.dtype) + mass * (1 / total)) / 2
         at_midpoint = midpoint * jnp.where(midpoint == 0, 0, deviation)
         at_start = SoftmaxMap().backward(untempered, pivot, cotangent).values
