@@ -1,5 +1,6 @@
 """Picks among forms of one computation when it is lowered, so that exports get the right one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -57,4 +58,5 @@ def unshared(tree: T) -> T:
 
     Computing it again is free there, and memory traffic is the whole cost.
     """
-    return on_gpu(lax.optimization_barrier, lambda tree: tree, tree)
+    # Leaf by leaf: under shard_map, jax 0.10 makes a barrier's results all vary if one does.
+    return on_gpu(functools.partial(jax.tree.map, lax.optimization_barrier), lambda x: x, tree)
