@@ -101,6 +101,10 @@ class Logits:
         tied = fixed == pivot
         return rules.stand_in(jnp.where(tied, 0, fixed) - jnp.where(tied, 0, pivot), self.masked)
 
+    def excluded(self, pivot: Array) -> Array:
+        """The classes of probability zero: those masked, and those beside a `+inf`."""
+        return (self.fixed == -jnp.inf) | ((self.fixed < jnp.inf) & (pivot == jnp.inf))
+
     def is_invalid(self, pivot: Array) -> Array:
         """True for the rows that hold a NaN, or whose temperature is out of range."""
         return jnp.isnan(pivot) | ~((self.temperature > 0) & (self.temperature < jnp.inf))

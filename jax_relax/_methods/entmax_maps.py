@@ -35,7 +35,7 @@ class EntmaxMap(Projection):
 
     def forward(self, logits: Logits, state: Solution) -> Array:
         is_steep = self._bend > 1
-        # Each formula is given a harmless threshold in the other's rows.
+        # In the other rows, `fine` is no weight, and its logarithm could be NaN.
         own = state.threshold._replace(fine=jnp.where(is_steep, state.threshold.fine, 1))
         weights = jnp.where(
             is_steep,

@@ -129,13 +129,8 @@ def _log_sample(logits: Array, options: Options) -> Array:
     dtype, rows = result_dtype(logits), options.logits(logits)
     choice = Choice.make(rows, options)
     log_weights = rules.register(_log_softmax, forward_mode=options.forward_mode)(choice.logits)
-    log_weights = rules.select(_excluded(rows), -jnp.inf, _clamped(log_weights, dtype))
+    log_weights = rules.select(rows.excluded(rows.pivot()), -jnp.inf, _clamped(log_weights, dtype))
     return options.axes.split(choice.outcome.poison(log_weights).astype(dtype))
-
-
-def _excluded(logits: Logits) -> Array:
-    """The classes of probability zero: those masked, and those beside a `+inf`."""
-    return (logits.fixed == -jnp.inf) | ((logits.fixed < jnp.inf) & (logits.pivot() == jnp.inf))
 
 
 def _log_prob_spec(log_sample: Array, logits: Array, options: Options) -> PartitionSpec:
@@ -150,7 +145,7 @@ def _log_prob(log_sample: Array, logits: Array, options: Options) -> Array:
     log_sample, logits = jnp.broadcast_arrays(log_sample, logits)
     rows, axis = options.logits(logits), options.axes.axis
     rows = Logits(rows.masked.astype(working), None, rows.temperature.astype(working), axis)
-    outcome, excluded = Choice.make(rows, options).outcome, _excluded(rows)
+    outcome, excluded = Choice.make(rows, options).outcome, rows.excluded(rows.pivot())
     log_sample = rules.select(excluded, 0, options.axes.merge(log_sample).astype(working))
     rule = rules.register(_log_density, forward_mode=options.forward_mode)
     density = outcome.poison(_clamped(rule(rows, log_sample, excluded), dtype))

@@ -69,6 +69,13 @@ def test_degenerate_rows():
     assert_close(gradient, [[-0.25, 0.25, 0]] + [[0, 0, 0]] * 4, 0)
 
 
+def test_a_label_beside_an_infinite_logit_is_impossible():
+    logits, labels = np.float32([[np.inf, 0, np.inf]] * 2), np.array([1, 0])
+    loss, pullback = jax.vjp(lambda x: rx.sparsemax_loss(x, labels), logits)
+    np.testing.assert_array_equal(loss, [np.inf, 0.25])
+    assert_close(pullback(jnp.ones(2))[0], [[0, 0, 0], [-0.5, 0, 0.5]], 0)
+
+
 def test_padding_labels_can_be_masked_afterwards():
     real = LABELS % 2 == 0
 
