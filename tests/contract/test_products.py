@@ -9,6 +9,7 @@ import numpy as np
 import oracles
 import pytest
 from checking import assert_close, compiled_text
+from compiling import gpu_forms
 
 import jax_relax as rx
 
@@ -95,7 +96,8 @@ def test_a_bad_precision_is_refused_even_where_no_product_runs(name):
 
 def test_lookup_takes_larger_chunks_on_an_accelerator():
     table = jax.ShapeDtypeStruct((16_384, 64), jnp.float32)
-    traced = jax.jit(rx.lookup).trace(table, table)
+    with gpu_forms(False):
+        traced = jax.jit(rx.lookup).trace(table, table)
     for platform, chunk in ("cpu", 128), ("cuda", 2048), ("tpu", 2048):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert set(re.findall(r"tensor<(\d\d+)x16384xf32>", text)) == {str(chunk)}
