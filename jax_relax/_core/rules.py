@@ -1,4 +1,4 @@
-"""Derivative rules: the one place that chooses between `custom_vjp` and `custom_jvp`.
+"""Derivative rules for everything that is not a `Map`, and the helpers that maps share.
 
 A derivative is stated once, as the linear map given to `with_tangent`. `register` makes its
 transpose the backward pass of a `custom_vjp`, or under `forward_mode` keeps it as a `custom_jvp`.
