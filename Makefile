@@ -1,13 +1,16 @@
 # Each target makes the virtual environment if it is missing, and installs what it needs at the
-# versions in constraints.txt.
+# versions in constraints.txt, or with Triton in constraints-triton.txt.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PINS := --constraint constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
+# An environment of its own, since jax-triton holds JAX back. It needs Python 3.12 or later.
+WITH_TRITON := $(MAKE) VENV=.venv-kernels PINS="--constraint constraints-triton.txt"
 
-.PHONY: demo test test-all test-newest lint docs bench bench-plan plan constraints
+.PHONY: demo test test-all test-newest test-kernels test-gpu lint docs bench bench-plan constraints
+.PHONY: bench-plan-kernels kernels-without-gpu kernels-on-gpu timings plan
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/pointer_decoder.py
@@ -22,6 +25,20 @@ test-newest:
 	rm -rf .venv-newest
 	$(MAKE) test-all VENV=.venv-newest PINS=
 
+test-kernels:
+	$(WITH_TRITON) kernels-without-gpu
+
+# Two runs, since a kernel is made for the interpreter or the compiler when it is imported.
+kernels-without-gpu: $(VENV)/installed-kernels
+	$(PYTEST) --kernels interpreter tests/kernels $(ARGS)
+	$(PYTEST) --kernels h100 tests/kernels $(ARGS)
+
+test-gpu:
+	$(WITH_TRITON) kernels-on-gpu
+
+kernels-on-gpu: $(VENV)/installed-kernels
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) --kernels gpu $(ARGS)
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,23 +47,35 @@ lint: $(VENV)/installed-lint
 docs: $(VENV)/installed-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-bench: $(VENV)/installed-bench
+bench:
+ifeq ($(wildcard /dev/nvidiactl),)
+	$(MAKE) timings
+else
+	$(WITH_TRITON) .venv-kernels/installed-kernels timings
+endif
+
+timings: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # An environment of its own: with the CUDA compiler and no GPU, JAX warns at every start.
 bench-plan:
 	$(MAKE) plan VENV=.venv-plan
 
+bench-plan-kernels:
+	$(WITH_TRITON) .venv-kernels/installed-kernels plan ARGS="--only fused $(ARGS)"
+
 plan: $(VENV)/installed-plan
 	$(BIN)/python benchmarks/plan.py $(ARGS)
 
+COMPILE := $(BIN)/uv pip compile pyproject.toml --quiet --group build --universal --upgrade \
+	--no-annotate --no-emit-package jax-relaxations --custom-compile-command "make constraints"
+
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --group build --universal --upgrade \
-		--python-version 3.11 --no-annotate --no-emit-package jax-relaxations \
-		--custom-compile-command "make constraints" --output-file constraints.txt
+	$(COMPILE) $(addprefix --extra=,test lint docs bench plan) --python-version 3.11 -o constraints.txt
+	$(COMPILE) --extra=kernels --extra=bench --python-version 3.12 -o constraints-triton.txt
 
-$(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/installed-%: pyproject.toml $(wildcard constraints*.txt) | $(BIN)/python
 	$(INSTALL) editables hatchling
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
 	touch $@

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import os
 import re
 import zlib
 from pathlib import Path
@@ -21,6 +22,27 @@ compiling.allow_gpu_forms()
 def pytest_addoption(parser):
     parser.addoption("--slice", action="store_true", help="run a quick sample of the tests")
     parser.addoption("--gpu-forms", action="store_true", help="run the code that a GPU is given")
+    parser.addoption(
+        "--kernels",
+        choices=["interpreter", "h100", "gpu"],
+        help="test the Triton kernels too: interpreted, compiled for an H100, or on this GPU",
+    )
+
+
+def pytest_configure(config):
+    # Triton reads this when a kernel is defined.
+    if config.getoption("--kernels") == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leaves out what needs the `triton` extra, or another way of running the kernels."""
+    mode = config.getoption("--kernels")
+    if collection_path.name in ("_kernels", "kernels") and mode is None:
+        return True
+    if collection_path.match("kernels/test_*.py"):
+        return (collection_path.name == "test_h100.py") != (mode == "h100") or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

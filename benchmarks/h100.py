@@ -4,12 +4,16 @@ The counts leave out arithmetic, caches and autotuning, and charge a kernel for 
 array that it reads. Import this module before JAX.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
+from unittest import mock
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
 # Autotuning runs the candidates, which takes a device.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
 
@@ -55,13 +59,33 @@ class Counts:
         return Counts(*(trips * count for count in dataclasses.astuple(self)))
 
 
-def compile_for_h100(function, *types):
-    """`function`, compiled for arguments of these shapes and dtypes."""
+@functools.cache
+def devices(count=1):
+    """H100s that can be compiled for, and not run."""
     jax.devices()  # Loads the CUDA plugin.
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=TARGET, topology="1x1x1")
-    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(topology.devices), "x"), jax.P())
-    placed = jax.tree.map(lambda x: x.update(sharding=sharding), types)
+    topology = f"1x1x{count}"
+    found = topologies.get_topology_desc("h100", "cuda", target_config=TARGET, topology=topology)
+    return np.array(found.devices)
+
+
+def compile_for_h100(function, *types):
+    """`function`, compiled for arguments of these shapes and dtypes, and any shardings."""
+    one_device = jax.NamedSharding(jax.sharding.Mesh(devices(), "x"), jax.P())
+    placed = jax.tree.map(lambda x: x.update(sharding=x.sharding or one_device), types)
     return jax.jit(function).lower(*placed).compile()
+
+
+@contextlib.contextmanager
+def kernels():
+    """Within this, `implementation="fused"` traces the Triton kernels, for an H100."""
+    import jax_triton
+
+    call = functools.partial(jax_triton.triton_call, compute_capability=90)
+    with (
+        mock.patch("jax.default_backend", lambda: "gpu"),
+        mock.patch("jax_triton.triton_call", call),
+    ):
+        yield
 
 
 def count(compiled):

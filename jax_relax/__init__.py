@@ -1,5 +1,6 @@
 """Differentiable argmax, one-hot, top-k and gather for JAX."""
 
+from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.entmax import Entmax
@@ -39,6 +40,7 @@ __all__ = [
     "argmin",
     "custom_gradient",
     "diagnose",
+    "dot_product_attention",
     "entmax",
     "entmax_loss",
     "gather",

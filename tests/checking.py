@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
 from jax.sharding import Mesh
 
 
@@ -28,6 +29,38 @@ def assert_relatively_close(actual, expected, tolerance):
     np.testing.assert_allclose(
         np.float64(actual), expected, rtol=tolerance, atol=1e-37, equal_nan=False
     )
+
+
+def assert_close_in_norm(actual, expected, tolerance):
+    """For half precision, where rounding moves a few classes across the edge of the support."""
+
+    def compare(path, a, b):
+        assert np.shape(a) == np.shape(b), path
+        a, b = np.float64(a), np.float64(b)
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), path
+
+    jax.tree.map_with_path(compare, actual, expected)
+
+
+def cotangent_for(result):
+    return oracles.normal(9, *result.shape).astype(result.dtype)
+
+
+def with_cotangents(function, inputs):
+    """`function(**inputs)` and each input's cotangent, given `cotangent_for` the result."""
+
+    def both(inputs):
+        result, pullback = jax.vjp(lambda inputs: function(**inputs), inputs)
+        return result, pullback(cotangent_for(result))[0]
+
+    return jax.device_get(jax.jit(both)(inputs))
+
+
+def attention_by_oracle(inputs, **options):
+    """What `with_cotangents` should give for attention."""
+    result, gradients = oracles.attention(**inputs, **options)
+    found = gradients(cotangent_for(result.astype(inputs["query"].dtype)))
+    return result, {name: found[name] for name in inputs}
 
 
 def assert_follows(counts, probabilities):

@@ -83,3 +83,44 @@ def entmax_in_decimals(z, alpha, k):
             middle = (low + high) / 2
             low, high = (middle, high) if weights(middle).sum() >= k else (low, middle)
         return weights(low)
+
+
+def attention(query, key, value, *, alpha=1.5, bias=0, seen=True, scale=None, temperature=1):
+    """In float64. Also returns a function from the result's cotangent to those of the inputs."""
+    given = [np.float64(x) for x in (query, key, value)]
+    heads = query.shape[-2]
+    q, k, v = (np.repeat(x, heads // x.shape[-2], -2).swapaxes(-2, -3) for x in given)
+    scale = np.float64(query.shape[-1] ** -0.5 if scale is None else scale)
+    products, temperature = q @ k.swapaxes(-1, -2), np.float64(temperature)
+    scores = (scale * products + np.float64(bias)) / temperature
+    seen = np.broadcast_to(seen, scores.shape)
+    p = entmax(np.where(seen, scores, scores.min() - 1e4), alpha) * seen
+
+    def gradients(cotangent):
+        g = np.float64(cotangent).swapaxes(-2, -3)
+        slopes, d_p = np.where(p > 0, p ** (2 - alpha), 0), g @ v.swapaxes(-1, -2)
+        total = np.maximum(slopes.sum(-1, keepdims=True), 1e-300)
+        d_bias = slopes * (d_p - (slopes * d_p).sum(-1, keepdims=True) / total) / temperature
+        d_products = scale * d_bias
+        per_head = d_products @ k, d_products.swapaxes(-1, -2) @ q, p.swapaxes(-1, -2) @ g
+        found = {
+            name: d.swapaxes(-2, -3).reshape(*x.shape[:-1], -1, x.shape[-1]).sum(-2)
+            for name, d, x in zip(("query", "key", "value"), per_head, given, strict=True)
+        }
+        per_score = {"bias": d_bias, "scale": d_bias * products, "temperature": -d_bias * scores}
+        shapes = {"bias": np.shape(bias), "scale": scale.shape, "temperature": temperature.shape}
+        return found | {name: summed_to(d, shapes[name]) for name, d in per_score.items()}
+
+    return (p @ v).swapaxes(-2, -3), gradients
+
+
+def summed_to(x, shape):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(a for a, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+def seen_keys(queries, keys, *, is_causal=False, key_value_seq_lengths=None):
+    seen = np.tri(queries, keys, dtype=bool) | (not is_causal)
+    if key_value_seq_lengths is None:
+        return seen
+    return seen & (np.arange(keys) < np.asarray(key_value_seq_lengths)[..., None, None, None])

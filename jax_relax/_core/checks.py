@@ -71,21 +71,27 @@ def check_scores(function: str, logits: ArrayLike, for_indices: str) -> Array:
     return logits
 
 
+def check_flags(name: str, given: ArrayLike, additive: str = "add it to the logits") -> Array:
+    """Returns a mask as a boolean or integer array. `additive` is the mend for one that adds."""
+    mask = check_real(name, given)
+    if jnp.issubdtype(mask.dtype, jnp.signedinteger) and has_negative_entries(given):
+        raise ValueError(
+            f"{name} must be a boolean or 0/1 integer mask, got negative entries. If the mask is "
+            f"additive, {additive}; if they mark padding, pass {name}=(mask >= 0)."
+        )
+    if is_float(mask):
+        raise TypeError(
+            f"{name} must be a boolean or 0/1 integer mask, got dtype {mask.dtype}. If nonzero "
+            f"keeps, pass {name}=(mask != 0); if the mask is additive, {additive}."
+        )
+    return mask
+
+
 def check_mask(where: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
     """Returns `where` as a boolean or integer array that broadcasts to the logits."""
     if where is None:
         return None
-    given, where = where, check_real("where", where)
-    if jnp.issubdtype(where.dtype, jnp.signedinteger) and _has_negative_entries(given):
-        raise ValueError(
-            "where must be a boolean or 0/1 integer mask, got negative entries. If the mask is "
-            "additive, add it to the logits; if they mark padding, pass where=(mask >= 0)."
-        )
-    if is_float(where):
-        raise TypeError(
-            f"where must be a boolean or 0/1 integer mask, got dtype {where.dtype}. If nonzero "
-            "keeps, pass where=(mask != 0); if the mask is additive, add it to the logits."
-        )
+    where = check_flags("where", where)
     if not broadcasts_to(where.shape, shape):
         raise ValueError(
             f"where of shape {where.shape} does not broadcast to logits of shape {shape}. "
@@ -94,7 +100,7 @@ def check_mask(where: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
     return where
 
 
-def _has_negative_entries(x: Any) -> bool:
+def has_negative_entries(x: Any) -> bool:
     """As far as this process can tell: not of a traced array, or one spread over several hosts."""
     known = (leaf for leaf in jax.tree.leaves(x) if not isinstance(leaf, jax.core.Tracer))
     return any(getattr(a, "is_fully_addressable", True) and np.any(np.less(a, 0)) for a in known)

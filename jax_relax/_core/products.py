@@ -65,8 +65,7 @@ class Products:
 
         Left alone, a GPU or TPU rounds float32 operands to 11 bits or fewer.
         """
-        default = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
-        return _matmul(a, b, default if self.precision is None else self.precision)
+        return _matmul(a, b, full_precision() if self.precision is None else self.precision)
 
     def _narrow(self, a: Array, b: Array) -> Array:
         """With operands in half precision, when transposed too. Exact if they came from it."""
@@ -78,6 +77,11 @@ class Products:
         others = lax.DotAlgorithmPreset.BF16_BF16_F32 if self.half == jnp.bfloat16 else "highest"
         cuda, default = (functools.partial(_matmul, precision=p) for p in (exact, others))
         return lax.platform_dependent(a, b, cuda=cuda, default=default)
+
+
+def full_precision() -> lax.PrecisionLike:
+    """The highest, unless the user has set JAX's default."""
+    return jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
 
 
 def check_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:

@@ -27,8 +27,8 @@ select = recomputed(jnp.where)
 def protected(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a call of a `custom_jvp` inside another rule, so that the next order still has its rule.
 
-    Inside `scan`, JAX 0.10 strips a bare call of its rule, and second derivatives go silently
-    wrong. A checkpoint protects the call; there are two because linearising removes one.
+    Inside `scan`, JAX 0.10 and 0.11 strip a bare call of its rule, and second derivatives go
+    silently wrong. A checkpoint protects the call; there are two because linearising removes one.
     """
     return recomputed(recomputed(function))
 
@@ -160,6 +160,40 @@ def with_pullback(
         lambda residuals, cotangent: (None, pullback(residuals, inexact(cotangent))),
     )
     return rule
+
+
+def with_higher_orders(fast: Callable[..., Array], plain: Callable[..., Array]) -> Callable:
+    """`fast` for the value and the gradient, and `plain` for the derivatives of those.
+
+    Both map `(inputs, constants)` to the same result. `plain` must allow forward mode, and only a
+    second derivative traces it.
+    """
+
+    def pullback(inputs: Any, constants: Any, cotangent: Array) -> Any:
+        return jax.vjp(lambda inputs: plain(inputs, constants), inputs)[1](cotangent)[0]
+
+    def forward(inputs: Any, constants: Any) -> tuple[Array, Any]:
+        result, pull = jax.vjp(lambda x: fast(x, constants), lax.stop_gradient(inputs))
+        return _as_if_from(plain)(result, inputs, constants), (pull, inputs, constants)
+
+    def backward(residuals: Any, cotangent: Array) -> tuple[Any, None]:
+        pull, inputs, constants = residuals
+        (found,) = pull(lax.stop_gradient(cotangent))
+        return _as_if_from(pullback)(found, inputs, constants, cotangent), None
+
+    rule = jax.custom_vjp(fast)
+    rule.defvjp(forward, backward)
+    # Under shard_map, JAX then sums each cotangent over the devices that share its input.
+    return lambda *args: rule(jax.tree.map(lambda x: batched_like(x, args), args[0]), args[1])
+
+
+def _as_if_from(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Maps `(result, *args)` to `result`, with the derivatives of `function(*args)`."""
+    core = with_tangent(
+        lambda result, *args: jax.tree.map(lambda x: batched_like(x, args), result),
+        lambda _, args, tangents: jax.jvp(function, args[1:], tangents[1:])[1],
+    )
+    return protected(core)
 
 
 def skip_cotangent(x: Array, *, forward_mode: bool) -> Array:

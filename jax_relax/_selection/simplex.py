@@ -5,11 +5,13 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_key, check_real
+from jax_relax._core.implementations import is_fused
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
+from jax_relax._selection import fused
 from jax_relax._selection.one_hot import class_weights
 from jax_relax._selection.options import Options
 
@@ -51,6 +53,7 @@ def sparsemax(
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
+    implementation: str | None = None,
 ) -> Array:
     """The nearest point of the simplex, in which most weights are exactly zero.
 
@@ -64,6 +67,8 @@ def sparsemax(
         temperature: As in `one_hot`.
         where: As in `one_hot`.
         forward_mode: As in `one_hot`.
+        implementation: `"xla"`, which None means too, or `"fused"` for the hand-written kernels
+            when JAX has a GPU. They take no float64 and no `forward_mode`.
 
     Returns:
         Weights with the shape and dtype of `logits`; float32 for integer logits.
@@ -73,7 +78,7 @@ def sparsemax(
         >>> print(rx.sparsemax(jnp.array([1.0, 0.5, -1.0])))
         [0.75 0.25 0.  ]
     """
-    return _weights(logits, axis, Sparsemax(), temperature, where, forward_mode)
+    return _weights(logits, axis, Sparsemax(), temperature, where, forward_mode, implementation)
 
 
 def entmax(
@@ -84,6 +89,7 @@ def entmax(
     temperature: ArrayLike = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
+    implementation: str | None = None,
 ) -> Array:
     """The family that runs from softmax (alpha 1) through sparsemax (alpha 2).
 
@@ -101,6 +107,7 @@ def entmax(
         temperature: As in `one_hot`.
         where: As in `one_hot`.
         forward_mode: As in `one_hot`.
+        implementation: As in `sparsemax`. `"fused"` needs the number 1.5 or 2 as `alpha`.
 
     Returns:
         Weights with the shape and dtype of `logits`; float32 for integer logits.
@@ -111,7 +118,7 @@ def entmax(
         >>> print(*(f"{weight:.3g}" for weight in weights))
         0.64 0.36 0
     """
-    return _weights(logits, axis, Entmax(alpha), temperature, where, forward_mode)
+    return _weights(logits, axis, Entmax(alpha), temperature, where, forward_mode, implementation)
 
 
 def gumbel_softmax(
@@ -151,7 +158,7 @@ def gumbel_softmax(
         [0.2 0.8]
     """
     check_key(key, "gumbel_softmax")
-    return _weights(logits, axis, Gumbel(), temperature, where, forward_mode, hard, key)
+    return _weights(logits, axis, Gumbel(), temperature, where, forward_mode, hard=hard, key=key)
 
 
 def _weights(
@@ -161,9 +168,12 @@ def _weights(
     temperature: ArrayLike,
     where: ArrayLike | None,
     forward_mode: bool,
+    implementation: str | None = None,
     hard: bool = False,
     key: Array | None = None,
 ) -> Array:
     logits = check_real("logits", logits)
     options = Options.check(logits.shape, axis, method, temperature, where, hard, key, forward_mode)
+    if is_fused(implementation):
+        return fused.weights(logits, options, method)
     return class_weights(logits, options)

@@ -4,7 +4,8 @@ from flax import linen as nn
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._layers.attention import Attention, Dropout, Einsum
+from jax_relax._attention.dense import Einsum
+from jax_relax._layers.attention import Attention, Dropout
 from jax_relax.linen._module import RelaxedModule
 
 
@@ -45,11 +46,14 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
         force_fp32_for_softmax: bool = False,
         qk_attn_weights_einsum: Einsum | None = None,
         attn_weights_value_einsum: Einsum | None = None,
+        is_causal: bool = False,
+        key_value_seq_lengths: ArrayLike | None = None,
     ) -> Array:
         """Attends, with the arguments of `nn.dot_product_attention`.
 
         Shapes are as in `jax_relax.nnx.attention_fn`. Each einsum, if given, computes its product.
         The weights are computed in float32 at least, whatever `force_fp32_for_softmax` says.
+        Flax passes neither `is_causal` nor `key_value_seq_lengths`: use `functools.partial`.
         """
         result, weights = self._attend(
             (query, key, value),
@@ -58,6 +62,9 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
             Dropout(dropout_rate, dropout_rng, broadcast_dropout, deterministic),
             dtype,
             precision,
+            is_causal=is_causal,
+            lengths=key_value_seq_lengths,
+            sows=module is not None,
             score_einsum=qk_attn_weights_einsum,
             value_einsum=attn_weights_value_einsum,
         )

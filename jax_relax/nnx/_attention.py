@@ -27,6 +27,8 @@ class attention_fn(Attention, RelaxedModule):
         hard: False by default, so that the default is Flax's own attention. If True, each query
             reads a single value.
         temperature: Not a schedule, since Flax passes no step.
+        implementation: As in `dot_product_attention`. `"fused"` also refuses `hard=True`,
+            `learn_alpha`, dropout and sown weights.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -55,6 +57,7 @@ class attention_fn(Attention, RelaxedModule):
         module: nnx.Module | None = None,
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
+        key_value_seq_lengths: ArrayLike | None = None,
     ) -> Array:
         """Attends, with the arguments of `nnx.dot_product_attention`.
 
@@ -74,13 +77,22 @@ class attention_fn(Attention, RelaxedModule):
             module: Sows the weights, before dropout, as its `attention_weights`.
             is_causal: Also mask the keys that come after the query.
             input_positions: Has no effect, as this attention encodes no positions.
+            key_value_seq_lengths: Integers of shape `[*batch]`. Also mask the keys from there on.
 
         Returns:
             `[*batch, Q, heads, Dv]`.
         """
         dropout = Dropout(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
         result, weights = self._attend(
-            (query, key, value), bias, mask, dropout, dtype, precision, is_causal=is_causal
+            (query, key, value),
+            bias,
+            mask,
+            dropout,
+            dtype,
+            precision,
+            is_causal=is_causal,
+            lengths=key_value_seq_lengths,
+            sows=module is not None,
         )
         if module is not None:
             module.sow(nnx.Intermediate, "attention_weights", weights)

@@ -43,7 +43,7 @@ def test_mapping_over_any_argument_matches_a_loop(case):
 
     # The temperature alone is the trap, as a hard value ignores it. The last groups take turns.
     others = [["values", "logits"], ["where"], ["values"], ["key"], ["logits", "key", "where"]]
-    turn = others[COVERING.index(case) % len(others)]
+    turn = others[[*COVERING, case].index(case) % len(others)]
     for names in ["temperature"], ["key", "values"], ["logits", "where"], turn:
         swapped = {name: OTHER[name] for name in names}
         value, gradients = plain(

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from checking import assert_close
+from checking import assert_close, temporary_bytes
 from flax import nnx
 from flax_modules.layers import with_gradients
 from oracles import normal
@@ -127,6 +127,48 @@ def test_a_nan_value_reaches_only_the_queries_that_see_it():
     attend = jax.jit(functools.partial(rx.nnx.attention_fn(), x, x, is_causal=True))
     assert_close(attend(value)[:, :3], attend(x)[:, :3])
     assert np.isnan(attend(value)[:, 3:]).all()
+
+
+def test_causal_and_padded_attention_need_no_mask(api):
+    limits = {"is_causal": True, "key_value_seq_lengths": np.array([2, 4])}
+    attend = functools.partial(getattr(rx, api).attention_fn(method="entmax15"), **limits)
+    expected, _ = oracles.attention(*QKV, seen=oracles.seen_keys(3, 5, **limits))
+    assert_close(jax.jit(attend)(*QKV), expected)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_long_inputs_drop_the_weights_that_flax_drops(api, broadcast):
+    flax_attention = {"nnx": nnx, "linen": nn}[api].dot_product_attention
+    dropout = {"dropout_rng": KEY, "dropout_rate": 0.4, "broadcast_dropout": broadcast}
+    inputs = [normal(seed, 1, 801, 2, 4) for seed in range(3)]
+    ours, theirs = (
+        with_gradients(functools.partial(f, **dropout), *inputs)
+        for f in (getattr(rx, api).attention_fn(), flax_attention)
+    )
+    assert_close(ours, theirs, 1e-4)
+
+
+def test_long_hard_attention_is_the_same_with_its_weights_sown():
+    x = normal(0, 1, 801, 8)
+
+    layer = nn.MultiHeadAttention(2, attention_fn=rx.linen.attention_fn(hard=True))
+    variables = layer.init(KEY, x[:, :1])
+
+    def run(x, sow_weights):
+        return layer.apply(variables, x, sow_weights=sow_weights, mutable="intermediates")[0]
+
+    chunked, whole = (
+        with_gradients(functools.partial(run, sow_weights=s), x) for s in (False, True)
+    )
+    assert_close(chunked, whole, 1e-4)
+
+
+@pytest.mark.optimised
+def test_a_long_input_forms_no_matrix_of_scores(api):
+    attend = functools.partial(getattr(rx, api).attention_fn(method="sparsemax"), is_causal=True)
+    x = jax.ShapeDtypeStruct((1, 8192, 4, 16), jnp.float32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert temporary_bytes(jax.grad(lambda x: attend(x, x, x).var()), x) < 128 * 2**20
 
 
 def test_dtype_and_empty_batch(strict):

@@ -1,0 +1,1 @@
+"""Dot-product attention with a method in place of softmax."""

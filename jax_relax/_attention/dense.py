@@ -1,0 +1,129 @@
+"""Attention by way of a matrix of scores, for all of the queries or for a chunk of them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_relax._attention.call import Call
+from jax_relax._core import rules
+from jax_relax._core.axes import ClassAxes
+from jax_relax._core.checks import working_dtype
+from jax_relax._core.logits import nan_where
+from jax_relax._methods.protocol import Method
+from jax_relax._selection.one_hot import class_weights
+
+Einsum = Callable[..., Array]
+
+
+class Operands(NamedTuple):
+    """The arrays of a `Call`, with the heads before the positions, as the scores have them."""
+
+    query: Array
+    key: Array
+    value: Array
+    bad_query: Array
+    bad_key: Array  # Or its value.
+    bias: Array | None
+    mask: Array | None
+    kept: Array | None
+    scale: Array
+    temperature: Array
+    method: Method
+
+    @classmethod
+    def of(cls, call: Call) -> Self:
+        """Zeroes and flags the vectors that are not finite, which no zero weight would silence."""
+        heads, options = call.query.shape[-2], call.options
+        inputs = [
+            jnp.repeat(x.swapaxes(-2, -3), heads // x.shape[-2], axis=-3)
+            for x in (call.query, call.key, call.value)
+        ]
+        bad = [~jnp.isfinite(x).all(axis=-1, keepdims=True) for x in inputs]
+        query, key, value = (rules.select(b, 0, x) for b, x in zip(bad, inputs, strict=True))
+        per_score = call.bias, call.mask, call.kept
+        per_row = options.per_row(
+            (call.scale, options.temperature, options.method), working_dtype(query.dtype)
+        )
+        return cls(query, key, value, bad[0], (bad[1] | bad[2]).mT, *per_score, *per_row)
+
+
+def attend(
+    call: Call,
+    operands: Operands,
+    first: Array | int = 0,
+    *,
+    score_einsum: Einsum | None = None,
+    value_einsum: Einsum | None = None,
+) -> tuple[Array, Array]:
+    """The result `[*batch, heads, Q, Dv]`, and the weights before dropout.
+
+    The queries in `operands` start at position `first`. The einsums take Flax's layout.
+    """
+    options, dtype = call.options, call.query.dtype
+    wide = working_dtype(dtype)
+    query, key, value = (x.astype(dtype) for x in operands[:3])
+    einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=wide)
+
+    if score_einsum is None:
+        products = einsum("...qd,...kd->...qk", query, key)
+    else:
+        products = score_einsum(
+            "...qhd,...khd->...hqk", *(x.swapaxes(-2, -3) for x in (query, key))
+        )
+    visible = _visible(call, operands, first)
+    scores = _scores(products.astype(wide), visible, operands)
+    options = dataclasses.replace(
+        options,
+        method=operands.method,
+        temperature=operands.temperature,
+        where=visible,
+        axes=ClassAxes.of(scores.shape, -1),
+    )
+    dropped = weights = class_weights(scores, options)
+    if operands.kept is not None:
+        dropped = weights * (operands.kept.astype(wide) / (1 - call.dropout_rate))
+
+    if value_einsum is None:
+        # An accelerator's default precision would round the chosen value.
+        exact = options.hard and options.precision is None
+        precision = "highest" if exact else options.precision
+        result = einsum("...qk,...kd->...qd", dropped.astype(dtype), value, precision=precision)
+    else:
+        result = value_einsum(
+            "...hqk,...khd->...qhd", dropped.astype(dtype), value.swapaxes(-2, -3)
+        )
+        result = result.swapaxes(-2, -3)
+    return result.astype(dtype), weights.astype(dtype)
+
+
+def _visible(call: Call, operands: Operands, first: Array | int) -> Array | None:
+    """Which keys each query sees; None if all."""
+    rank = len(call.shape)
+    keys = lax.broadcast_to_rank(lax.iota(jnp.int32, operands.key.shape[-2]), rank)
+    queries = lax.broadcast_to_rank(lax.iota(jnp.int32, operands.query.shape[-2])[:, None], rank)
+    conditions = []
+    if operands.mask is not None:
+        conditions.append(operands.mask.astype(bool))
+    if operands.bias is not None:
+        conditions.append(operands.bias.astype(operands.scale.dtype) != -jnp.inf)
+    if call.lengths is not None:
+        conditions.append(keys < call.lengths)
+    if call.is_causal:
+        conditions.append(keys <= first + queries)
+    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def _scores(products: Array, visible: Array | None, operands: Operands) -> Array:
+    """An input that was not finite comes back as NaN in its scores, where a mask can drop it."""
+    if visible is not None:
+        # Padding may overflow, and would then spoil the gradient of the scale.
+        products = rules.select(visible, products, 0)
+    scores = products * operands.scale
+    if operands.bias is not None:
+        scores += operands.bias.astype(scores.dtype)
+    bad = operands.bad_query | operands.bad_key
+    return rules.select(bad, nan_where(bad, scores.dtype), scores)
