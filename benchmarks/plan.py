@@ -103,14 +103,57 @@ def tables(_):
             )
 
 
-SUITES = {"sparse": sparse_maps, "choices": choices, "tables": tables}
+def attention(_):
+    for shape in (4, 2048, 8, 64), (2, 8192, 8, 64):
+        attend = partial(rx.dot_product_attention, is_causal=True)
+        yield f"{list(shape)}, bfloat16", {"ours": cell(attend, *[Type(shape, "bfloat16")] * 3)}
+
+
+def fused(lengths):
+    """Needs the triton extra."""
+    entmax = partial(rx.entmax, implementation="fused")
+    attend = partial(rx.dot_product_attention, is_causal=True, implementation="fused")
+
+    def three_ways(function, *inputs, **mask):
+        def learned(*inputs):
+            return function(*inputs[:-1], temperature=inputs[-1])
+
+        with h100.kernels():
+            return {
+                "plain": cell(function, *inputs),
+                "masked": cell(function, *inputs, **mask),
+                "learned temperature": cell(learned, *inputs, Type((), "float32")),
+            }
+
+    for classes, dtype in itertools.product(lengths, ("float32", "bfloat16")):
+        logits = rows(classes, dtype)
+        row = three_ways(entmax, logits, where=Type(logits.shape, bool))
+        yield f"{classes:,} classes, {dtype}", row
+    shape = 64, 2, 512, 512
+    row = three_ways(partial(entmax, axis=1), Type(shape, "float32"), where=Type(shape, bool))
+    yield f"NCHW {shape}", row
+    for shape in (4, 2048, 8, 64), (2, 8192, 8, 64):
+        inputs, lengths = [Type(shape, "bfloat16")] * 3, Type(shape[:1], "int32")
+        yield (
+            f"attention, {list(shape)}",
+            three_ways(attend, *inputs, key_value_seq_lengths=lengths),
+        )
+
+
+SUITES = {
+    "sparse": sparse_maps,
+    "choices": choices,
+    "tables": tables,
+    "attention": attention,
+    "fused": fused,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES)[:-1])
     lengths = [8, 128, 1000, 8192, 131_072]
-    parser.add_argument("--classes", nargs="+", type=int, default=lengths, help="for 'sparse'")
+    parser.add_argument("--classes", nargs="+", type=int, default=lengths, help="for the maps")
     args = parser.parse_args()
 
     print(f"jax {jax.__version__}, compiled for an H100; about {SIZE:,} logits per call.")

@@ -4,13 +4,17 @@ import functools
 from importlib.util import find_spec
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import lax
 from timing import Jax, Torch
 
 import jax_relax as rx
 
-MISSING = [name for name in ("softjax", "entmax", "torch") if find_spec(name) is None]
+ON_GPU = jax.default_backend() == "gpu"
+WANTED = ["softjax", "entmax", "torch", *(["jax_triton", "adasplash"] if ON_GPU else [])]
+INSTALLED = [name for name in WANTED if find_spec(name)]
+MISSING = [name for name in WANTED if name not in INSTALLED]
 KEY = jax.random.key(1)
 
 
@@ -24,16 +28,24 @@ def idiom(logits, axis=-1):
 def sparse_map(alpha):
     """Sparsemax at alpha 2, entmax-1.5 otherwise."""
     rivals = {"ours": Jax(functools.partial(rx.entmax, alpha=alpha))}
+    if "jax_triton" in INSTALLED:
+        rivals["ours, fused"] = Jax(
+            functools.partial(rx.entmax, alpha=alpha, implementation="fused")
+        )
+    if "adasplash" in INSTALLED:
+        from adasplash.triton_entmax_v2 import triton_entmax
+
+        rivals["AdaSplash"] = Torch(functools.partial(triton_entmax, alpha=float(alpha)))
     if alpha == 2:
         rivals["optax"] = Jax(jax.vmap(optax.projections.projection_simplex))
-    if "softjax" not in MISSING:
+    if "softjax" in INSTALLED:
         import softjax
 
         mode, softness = ("c0", 1.0) if alpha == 2 else ("c1", 2.0)
         rivals["softjax"] = Jax(
             lambda x: softjax.argmax(x, -1, softness=softness, mode=mode, standardize=False)
         )
-    if "entmax" not in MISSING:
+    if "entmax" in INSTALLED:
         import entmax
 
         by_sorting = entmax.sparsemax if alpha == 2 else entmax.entmax15
@@ -59,7 +71,7 @@ def gumbel_softmax():
         "idiom": Jax(lambda x: idiom(x + jax.random.gumbel(KEY, x.shape, x.dtype)), mass_only=True),
         "ReinMax": Jax(functools.partial(rx.one_hot, method="reinmax", key=KEY), mass_only=True),
     }
-    if "torch" not in MISSING:
+    if "torch" in INSTALLED:
         from torch.nn import functional
 
         hard_sample = functools.partial(functional.gumbel_softmax, hard=True)
@@ -76,10 +88,35 @@ def gather():
 
 def lookup(hard):
     def dense(queries, keys, values):
-        scores = jax.numpy.matmul(queries, keys.T, precision="highest")
+        scores = jnp.matmul(queries, keys.T, precision="highest")
         return rx.gather(values, scores, batch_dims=0, hard=hard)
 
     return {"ours": Jax(functools.partial(rx.lookup, hard=hard)), "dense": Jax(dense)}
+
+
+def attention(dense):
+    """Causal entmax-1.5 attention. `dense` adds the same by way of the whole matrix of scores."""
+
+    def whole_matrix(query, key, value):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type="float32")
+        earlier = jnp.tri(scores.shape[-1], dtype=bool)
+        weights = rx.entmax(scores / query.shape[-1] ** 0.5, where=earlier)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
+
+    ours = functools.partial(rx.dot_product_attention, is_causal=True)
+    rivals = {"ours": Jax(ours), "dense": Jax(whole_matrix) if dense else None}
+    if "jax_triton" in INSTALLED:
+        rivals["ours, fused"] = Jax(functools.partial(ours, implementation="fused"))
+    if "adasplash" in INSTALLED:
+        from adasplash import adasplash2
+
+        rivals["AdaSplash-2"] = Torch(adasplash2, swap_axes=(1, 2))
+    backend = "cudnn" if ON_GPU else "xla"
+    softmax = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, implementation=backend
+    )
+    rivals[f"softmax, {backend}"] = Jax(softmax, mass_only=True) if dense or ON_GPU else None
+    return rivals
 
 
 def eager():

@@ -63,6 +63,21 @@ def lookup(size):
         yield label, race(rivals.lookup(hard), inputs, inputs[0])
 
 
+def attention(size):
+    if rivals.ON_GPU:
+        shapes = (4, 2048, 8, 64), (2, 8192, 8, 64), (1, 8192, 8, 128)
+    else:
+        shapes = (1, 1024, 4, 64), (4, 1024, 8, 64), (1, 4096, 4, 64)
+    for shape in shapes:
+        query, key, value, cotangent = (normal(seed, shape) for seed in range(4))
+        # Each value sums to 1, so that the mass of softmax's weights can be checked too.
+        value = (value - value.mean(axis=-1, keepdims=True)) / 8 + 1 / shape[-1]
+        *inputs, cotangent = (x.astype("bfloat16") for x in (query, key, value, cotangent))
+        batch, tokens, heads, _ = shape
+        entrants = rivals.attention(dense=batch * heads * tokens**2 <= 2**28)
+        yield f"{list(shape)}, bfloat16", race(entrants, inputs, cotangent)
+
+
 def eager(size):
     logits = normal(0, (32, 128))
     yield "one_hot of 32 x 128", race(rivals.eager(), [logits], None)
@@ -89,6 +104,7 @@ SUITES = {
     "nchw": channels,
     "gather": gather,
     "lookup": lookup,
+    "attention": attention,
     "eager": eager,
     "scaling": scaling,
 }
@@ -105,7 +121,7 @@ def cell(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
-    default_size = 2**20 if jax.default_backend() == "cpu" else 2**24
+    default_size = 2**20 if jax.default_backend() == "cpu" else 2**25
     parser.add_argument("--size", type=int, default=default_size, help="logits per call")
     parser.add_argument("--json", type=Path, help="also write the results here, for plot_speed.py")
     args = parser.parse_args()

@@ -68,6 +68,7 @@ class Torch:
 
     function: Callable
     mass_only: bool = False
+    swap_axes: tuple = (0, 0)  # Between its layout and ours, and not timed.
 
     def enter(self, inputs, cotangent):
         import torch
@@ -75,7 +76,8 @@ class Torch:
         device = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
         def convert(x):
-            return torch.tensor(np.float32(x), device=device).to(getattr(torch, x.dtype.name))
+            own = np.ascontiguousarray(np.float32(x).swapaxes(*self.swap_axes))
+            return torch.tensor(own, device=device).to(getattr(torch, x.dtype.name))
 
         inputs, cotangent = [convert(x).requires_grad_() for x in inputs], convert(cotangent)
 
@@ -84,13 +86,18 @@ class Torch:
             return [value, *torch.autograd.grad(value, inputs, cotangent)]
 
         wait = (lambda _: torch.cuda.synchronize()) if device == "cuda" else (lambda _: None)
-        return Entrant(run, wait, lambda x: x.detach().float().cpu().numpy())
+        return Entrant(
+            run, wait, lambda x: x.detach().float().cpu().numpy().swapaxes(*self.swap_axes)
+        )
 
 
 def race(rivals, inputs, cotangent):
     """A result for each rival. The first is the reference that the others must agree with."""
     entrants, results, reference = {}, {}, None
     for name, rival in rivals.items():
+        if rival is None:
+            results[name] = {"note": "too large"}
+            continue
         try:
             entrant = rival.enter(inputs, cotangent)
             outputs = [entrant.to_numpy(x) for x in entrant.run()]
@@ -133,8 +140,12 @@ def _sample(entrant, calls):
     time.sleep(SECONDS_PER_SAMPLE)
     entrant.wait(entrant.run())
     start = time.perf_counter()
-    for _ in range(calls):
-        entrant.wait(entrant.run())
+    for call in range(1, calls + 1):
+        outputs = entrant.run()
+        # On an accelerator the calls queue, as in training, which hides the time to launch them.
+        if call == calls or jax.default_backend() == "cpu":
+            entrant.wait(outputs)
+        del outputs
     return (time.perf_counter() - start) / calls
 
 

@@ -13,6 +13,7 @@ import multi_device
 import numpy as np
 import pointer_decoder
 import pytest
+import sparse_attention
 from checking import assert_close
 
 import jax_relax as rx
@@ -50,6 +51,13 @@ def test_the_vae(method, bound):
 def test_the_upstream_networks_train_through_the_choice():
     assert channel_argmax.run("", rx.argmax)[-1][1] > 0.9
     assert edge_types.run("", rx.one_hot)[-1][1] < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_the_transformer_learns_with_sparse_weights():
+    curve, weights = sparse_attention.run("entmax15")
+    assert curve[-1][1] > 0.99 and sparse_attention.share_of_zeros(weights) > 0.5
 
 
 @pytest.mark.parametrize("name", ["gradient_with_pmap", "gradient_with_mesh"])
