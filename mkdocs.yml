@@ -33,6 +33,7 @@ nav:
   - Guides:
       - Which method?: which-method.md
       - Recipes: recipes.md
+      - Attention and fused kernels: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md
       - Flax: flax.md

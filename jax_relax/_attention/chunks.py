@@ -16,7 +16,7 @@ from jax_relax._core.compiled import compiled
 
 # A chunk should stay in a CPU's cache, and outlast the launch of an accelerator's kernels.
 _SCORES_PER_CHUNK_ON_CPU = 2**20
-_SCORES_PER_CHUNK = 2**26
+_SCORES_PER_CHUNK = 2**27
 # Each chunk reads every key and value, and adds to their gradients.
 _FEWEST_QUERIES = 64
 

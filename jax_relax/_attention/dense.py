@@ -25,8 +25,8 @@ class Operands(NamedTuple):
     query: Array
     key: Array
     value: Array
-    bad_query: Array
-    bad_key: Array  # Or its value.
+    query_nan: Array
+    key_nan: Array
     bias: Array | None
     mask: Array | None
     kept: Array | None
@@ -36,7 +36,10 @@ class Operands(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> Self:
-        """Zeroes and flags the vectors that are not finite, which no zero weight would silence."""
+        """Zeroes the vectors that are not finite, since a weight of zero would not silence them.
+
+        Each comes back as a NaN that is added to its scores, where a mask can drop it.
+        """
         heads, options = call.query.shape[-2], call.options
         inputs = [
             jnp.repeat(x.swapaxes(-2, -3), heads // x.shape[-2], axis=-3)
@@ -44,11 +47,10 @@ class Operands(NamedTuple):
         ]
         bad = [~jnp.isfinite(x).all(axis=-1, keepdims=True) for x in inputs]
         query, key, value = (rules.select(b, 0, x) for b, x in zip(bad, inputs, strict=True))
-        per_score = call.bias, call.mask, call.kept
-        per_row = options.per_row(
-            (call.scale, options.temperature, options.method), working_dtype(query.dtype)
-        )
-        return cls(query, key, value, bad[0], (bad[1] | bad[2]).mT, *per_score, *per_row)
+        wide = working_dtype(query.dtype)
+        nans = nan_where(bad[0], wide), nan_where((bad[1] | bad[2]).mT, wide)
+        per_row = options.per_row((call.scale, options.temperature, options.method), wide)
+        return cls(query, key, value, *nans, call.bias, call.mask, call.kept, *per_row)
 
 
 def attend(
@@ -75,7 +77,7 @@ def attend(
             "...qhd,...khd->...hqk", *(x.swapaxes(-2, -3) for x in (query, key))
         )
     visible = _visible(call, operands, first)
-    scores = _scores(products.astype(wide), visible, operands)
+    scores = _scores(products.astype(wide), operands)
     options = dataclasses.replace(
         options,
         method=operands.method,
@@ -117,13 +119,15 @@ def _visible(call: Call, operands: Operands, first: Array | int) -> Array | None
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
-def _scores(products: Array, visible: Array | None, operands: Operands) -> Array:
-    """An input that was not finite comes back as NaN in its scores, where a mask can drop it."""
-    if visible is not None:
-        # Padding may overflow, and would then spoil the gradient of the scale.
-        products = rules.select(visible, products, 0)
-    scores = products * operands.scale
-    if operands.bias is not None:
-        scores += operands.bias.astype(scores.dtype)
-    bad = operands.bad_query | operands.bad_key
-    return rules.select(bad, nan_where(bad, scores.dtype), scores)
+def _scores(products: Array, operands: Operands) -> Array:
+    scores = _scaled(products, operands.scale) + operands.query_nan + operands.key_nan
+    return scores if operands.bias is None else scores + operands.bias.astype(scores.dtype)
+
+
+def _scaled_tangent(_: Array, args: tuple[Array, ...], tangents: tuple[Array, ...]) -> Array:
+    (products, scale), (d_products, d_scale) = args, tangents
+    return d_products * scale + jnp.where(jnp.isfinite(products), products, 0) * d_scale
+
+
+# products * scale, in which padding that overflows leaves the gradient of the scale clean.
+_scaled = rules.with_tangent(jnp.multiply, _scaled_tangent)

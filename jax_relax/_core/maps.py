@@ -29,7 +29,7 @@ class Map(abc.ABC):
 
     A map reduces along `logits.axis`, works in `logits.dtype`, and applies the guards of `Logits`
     inside both passes, where they fuse with its arithmetic. Only the logits and what `solve`
-    returns are kept between the passes. A hand-written kernel is a `Map` too.
+    returns are kept between the passes.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
