@@ -13,6 +13,7 @@ from jax_relax._attention.dense import Operands
 from jax_relax._core import platforms, rules
 from jax_relax._core.checks import is_float, working_dtype
 from jax_relax._core.compiled import compiled
+from jax_relax._core.jax_internals import without_scan3
 
 # A chunk should stay in a CPU's cache, and outlast the launch of an accelerator's kernels.
 _SCORES_PER_CHUNK_ON_CPU = 2**20
@@ -55,7 +56,10 @@ def _in_chunks(call: Call, operands: Operands, count: int) -> Array:
     queries = call.shape[-2]
     size = math.ceil(queries / count)
     has_queries = jax.tree.map(lambda x: x.shape[-2] == queries, operands)
-    per_query = jax.tree.leaves(has_queries._replace(key=False, value=False))
+    per_key = {
+        name: False for name in ("key", "value", "raw_value") if getattr(operands, name) is not None
+    }
+    per_query = jax.tree.leaves(has_queries._replace(**per_key))
     leaves, structure = jax.tree.flatten(operands)
     # What all chunks share is widened, so that their cotangents add up in float32.
     shared = [None if own else _widened(x) for x, own in zip(leaves, per_query, strict=True)]
@@ -77,7 +81,8 @@ def _in_chunks(call: Call, operands: Operands, count: int) -> Array:
         return dense.attend(call, own, first)[0]
 
     firsts = jnp.minimum(lax.iota(jnp.int32, count) * size, queries - size)
-    return _joined(lax.map(lambda args: attend_chunk(*args), (firsts, stacks)), queries)
+    with without_scan3():
+        return _joined(lax.map(lambda args: attend_chunk(*args), (firsts, stacks)), queries)
 
 
 def _stacked(x: Array, count: int, size: int) -> Array:

@@ -13,6 +13,7 @@ from jax_relax._core import rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import working_dtype
 from jax_relax._core.logits import nan_where
+from jax_relax._core.reductions import peak
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.one_hot import class_weights
 
@@ -27,6 +28,7 @@ class Operands(NamedTuple):
     value: Array
     query_nan: Array
     key_nan: Array
+    raw_value: Array | None  # As given, for a hard result.
     bias: Array | None
     mask: Array | None
     kept: Array | None
@@ -48,9 +50,11 @@ class Operands(NamedTuple):
         bad = [~jnp.isfinite(x).all(axis=-1, keepdims=True) for x in inputs]
         query, key, value = (rules.select(b, 0, x) for b, x in zip(bad, inputs, strict=True))
         wide = working_dtype(query.dtype)
-        nans = nan_where(bad[0], wide), nan_where((bad[1] | bad[2]).mT, wide)
+        bad_key = bad[1] if options.hard else bad[1] | bad[2]
+        nans = nan_where(bad[0], wide), nan_where(bad_key.mT, wide)
+        raw = lax.stop_gradient(inputs[2]) if options.hard else None
         per_row = options.per_row((call.scale, options.temperature, options.method), wide)
-        return cls(query, key, value, *nans, call.bias, call.mask, call.kept, *per_row)
+        return cls(query, key, value, *nans, raw, call.bias, call.mask, call.kept, *per_row)
 
 
 def attend(
@@ -86,8 +90,13 @@ def attend(
         axes=ClassAxes.of(scores.shape, -1),
     )
     dropped = weights = class_weights(scores, options)
+    if operands.raw_value is not None:
+        # As in `gather`, the gradient towards a visible value that is not finite is not either.
+        bad = ~jnp.isfinite(operands.raw_value).all(axis=-1)[..., None, :]
+        reached = bad if visible is None else bad & visible
+        dropped = rules.stand_in(weights, weights * (1 + nan_where(reached, wide)))
     if operands.kept is not None:
-        dropped = weights * (operands.kept.astype(wide) / (1 - call.dropout_rate))
+        dropped *= operands.kept.astype(wide) / (1 - call.dropout_rate)
 
     if value_einsum is None:
         # An accelerator's default precision would round the chosen value.
@@ -99,7 +108,18 @@ def attend(
             "...hqk,...khd->...qhd", dropped.astype(dtype), value.swapaxes(-2, -3)
         )
         result = result.swapaxes(-2, -3)
+    if operands.raw_value is not None:
+        result = _with_chosen_infinities(result, lax.stop_gradient(dropped), operands.raw_value)
     return result.astype(dtype), weights.astype(dtype)
+
+
+def _with_chosen_infinities(result: Array, weights: Array, raw_value: Array) -> Array:
+    """The product left out each value that is not finite, even where a query chose it."""
+    weight, chosen = peak(weights)
+    read = jnp.take_along_axis(raw_value, chosen, axis=-2, mode="clip").astype(weight.dtype)
+    is_left_out = (weight > 0) & ~jnp.isfinite(read).all(axis=-1, keepdims=True)
+    exact = (jnp.where(is_left_out, read, 0) * weight).astype(result.dtype)
+    return rules.stand_in(jnp.where(is_left_out, exact, result), result)
 
 
 def _visible(call: Call, operands: Operands, first: Array | int) -> Array | None:

@@ -159,8 +159,8 @@ def check_key(key: Any, user: str) -> Array:
     return key
 
 
-def check_count(name: str, value: Any) -> int:
-    """Checks a static, positive integer."""
+def check_count(name: str, value: Any, limit: float = 2**31 - 1) -> int:
+    """Checks a static, positive integer. Loops and indices count in int32."""
     try:
         count = operator.index(value)
     except TypeError:
@@ -169,6 +169,8 @@ def check_count(name: str, value: Any) -> int:
         ) from None
     if count < 1:
         raise ValueError(f"{name} must be at least 1, got {name}={count}.")
+    if count > limit:
+        raise ValueError(f"{name} must be at most {limit}, got {name}={count}.")
     return count
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core import platforms
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.reductions import class_ids, first_true, peak, row_max
 
 # On a GPU `lax.top_k` sorts short rows, where a few more reductions in one kernel cost no traffic.
@@ -49,7 +50,8 @@ def _by_peeling(x: Array, k: int) -> tuple[Array, Array]:
         best = ~flags & (left >= left.max(axis=-1, keepdims=True))
         return flags | (class_ids(x) == first_true(best))
 
-    flags = lax.fori_loop(0, k, peel, jnp.zeros_like(x, bool), unroll=True)
+    with without_scan3():
+        flags = lax.fori_loop(0, k, peel, jnp.zeros_like(x, bool), unroll=True)
     flags = lax.optimization_barrier(platforms.fused(flags))
     counted = flags | jnp.isnan(x)
     return -row_max(jnp.where(counted, -x, -jnp.inf)), flags

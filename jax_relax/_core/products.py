@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,11 @@ class Products:
         others = lax.DotAlgorithmPreset.BF16_BF16_F32 if self.half == jnp.bfloat16 else "highest"
         cuda, default = (functools.partial(_matmul, precision=p) for p in (exact, others))
         return lax.platform_dependent(a, b, cuda=cuda, default=default)
+
+
+def pairwise(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """`product(a, b.T)`, with no transposed copy of `b` or of its cotangent."""
+    return jax.vmap(product, (None, 0), 1)(a, b)
 
 
 def full_precision() -> lax.PrecisionLike:

@@ -106,6 +106,20 @@ def row_min(x: Array, axis: int = -1) -> Array:
     return -row_max(-x, axis)
 
 
+def top_two(x: Array, axis: int = -1) -> Parts:
+    """The two largest entries of each row, in one pass. Not for differentiated code."""
+
+    def merge(a: Parts, b: Parts) -> Parts:
+        return lax.max(a[0], b[0]), lax.max(lax.min(a[0], b[0]), lax.max(a[1], b[1]))
+
+    def by(fold: Any) -> Parts:
+        return fold(merge, (x, jnp.full_like(x, -jnp.inf)), (-jnp.inf, -jnp.inf), axis)
+
+    if not platforms.is_whole(x, axis):
+        return by(fold_at_once)
+    return platforms.on_cpu(lambda: by(fold), lambda: by(fold_at_once))
+
+
 def first_true(flags: Array, axis: int = -1) -> Array:
     """The index of the first True in each row; the last index if there is none."""
     # Unlike argmax, a plain minimum joins a GPU's chain and is one all-reduce when sharded.

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_relax._core.checks import is_inexact
+from jax_relax._core.jax_internals import can_transpose_checkpoints
 
 # Saves its inputs for the backward pass in place of anything computed from them.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -43,7 +44,8 @@ def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> 
     @core.defjvp
     def _(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         output = protected(core)(*args)
-        return output, recomputed(tangent)(output, args, tangents)
+        linear = recomputed(tangent) if can_transpose_checkpoints() else tangent
+        return output, linear(output, args, tangents)
 
     return core
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core import platforms
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import Logits, pinned
 from jax_relax._core.reductions import any_in_batch, row_max
 from jax_relax._core.search import Tally, Threshold, find_root
@@ -139,7 +140,8 @@ def estimate(logits: Logits, curve: Curve, pivot: Array) -> Estimate:
     low = zero - curve.depth
     start = low, zero, zero, low, low + curve.reach
     passes = curve.passes((logits.num_classes - 1).bit_length())
-    return Estimate(scores, *lax.fori_loop(0, passes, advance, start, unroll=True)[:3])
+    with without_scan3():
+        return Estimate(scores, *lax.fori_loop(0, passes, advance, start, unroll=True)[:3])
 
 
 def with_fallback(unsettled: Array, fast: T, slow: Callable[[], T]) -> T:

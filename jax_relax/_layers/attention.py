@@ -31,8 +31,10 @@ class Dropout:
 
     def applied_to(self, call: Call) -> Call:
         """Draws the mask whole, as Flax does, so that a key drops the same weights."""
-        if not 0 <= self.rate < 1:
-            raise ValueError(f"dropout_rate must be at least 0 and below 1, got {self.rate}.")
+        if not (0 <= self.rate < 1 or (self.rate == 1 and self.deterministic)):
+            raise ValueError(
+                f"dropout_rate must be at least 0, and in training below 1; got {self.rate}."
+            )
         if self.deterministic or self.rate == 0:
             return call
         if self.rng is None:

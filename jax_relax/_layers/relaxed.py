@@ -1,6 +1,7 @@
 """The constructor arguments of every module, and the function options that they resolve to."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -11,6 +12,7 @@ from jax_relax._core.checks import check_flag
 from jax_relax._layers import learned
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
+from jax_relax._methods.reinmax import ReinMax
 
 Schedule = Callable[[Any], Any]
 
@@ -65,6 +67,12 @@ class Relaxed:
         method.checked()
         if check_flag("learn_temperature", self.learn_temperature):
             learned.check_initial_temperature(self.temperature, self.min_temperature)
+            if isinstance(method, ReinMax):
+                warnings.warn(
+                    "learn_temperature=True cannot learn with ReinMax, which gives its temperature "
+                    "no gradient. Use a schedule, or method='gumbel_softmax'.",
+                    stacklevel=4,
+                )
         if check_flag("learn_alpha", self.learn_alpha):
             learned.check_initial_alpha(method)
 

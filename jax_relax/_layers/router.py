@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_count
+from jax_relax._core.logits import nan_where
 from jax_relax._core.products import Products
 from jax_relax._layers.relaxed import CallOptions, Relaxed, noise_free
 from jax_relax._layers.tokens import Tokens, serial_numbers
@@ -26,7 +27,7 @@ class RouterOutput:
 
     Attributes:
         indices: `[*tokens, k]`, int32: the chosen experts, best or first drawn first. It is -1 for
-            a token that is masked or holds a NaN.
+            a token that is masked, or has a logit of NaN or `-inf`.
         gates: `[*tokens, k]`, in the dtype of the inputs: `weights` at `indices`. Zero where
             masked.
         weights: `[*tokens, num_experts]`: the gate of every expert, for a model that runs them all.
@@ -76,6 +77,8 @@ class Router(Relaxed):
         logits = Products.of(None, tokens.vectors.dtype, kernel.dtype).scores(
             tokens.vectors, kernel
         )
+        # A token that overflows can leave fewer than k experts above -inf, as if they were masked.
+        logits += nan_where((logits == -jnp.inf).any(axis=-1, keepdims=True), logits.dtype)
         # Renormalised, a single gate is the constant 1 and would leave the router untrained. The
         # k-hot gate has the same value, and a gradient.
         gate = _k_hot_gate if self.gate == "k_hot" or self.k == 1 else _renormalised_gate

@@ -6,7 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import broadcasts_to, check_real, is_float, result_dtype, working_dtype
+from jax_relax._core.checks import (
+    broadcasts_to,
+    check_flags,
+    check_real,
+    result_dtype,
+    working_dtype,
+)
 
 
 class Tokens(NamedTuple):
@@ -43,12 +49,7 @@ def serial_numbers(count: int) -> Array:
 
 
 def _check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> Array:
-    mask = check_real("mask", mask)
-    if is_float(mask):
-        raise TypeError(
-            f"mask must be boolean or 0/1 integers, got dtype {mask.dtype}. If nonzero keeps, "
-            "pass mask=(mask != 0)."
-        )
+    mask = check_flags("mask", mask, "pass mask=(mask == 0)")
     # A shorter mask could mean the batch or the sequence, and both would fit when they are equal.
     if mask.ndim not in (0, len(shape) - 1) or not broadcasts_to(mask.shape, shape[:-1]):
         raise ValueError(

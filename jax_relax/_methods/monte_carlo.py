@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.rules import recomputed
 
 
@@ -20,5 +21,6 @@ def sample_mean(sample: Callable[[Array], Any], key: Array | None, num_samples: 
 
     # Built from a sample, the carry varies over the same devices as the body under shard_map.
     zero = jax.tree.map(jnp.zeros_like, nth(jnp.int32(0)))
-    total = lax.fori_loop(0, num_samples, lambda n, t: jax.tree.map(jnp.add, t, nth(n)), zero)
+    with without_scan3():
+        total = lax.fori_loop(0, num_samples, lambda n, t: jax.tree.map(jnp.add, t, nth(n)), zero)
     return jax.tree.map(lambda x: x / num_samples, total)

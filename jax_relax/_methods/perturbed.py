@@ -30,7 +30,8 @@ class Perturbed(Mapped):
     the noise-free choice as a baseline. Time grows with `num_samples` and memory does not.
 
     The estimate is piecewise constant in the logits, so its higher derivatives are not those of
-    the relaxation.
+    the relaxation. A Flax module in evaluation uses `Softmax` in its place, so with `hard=False`
+    its result there is a softmax, and not the average that it was trained with.
 
     Berthet, Blondel, Teboul, Cuturi, Vert and Bach (2020),
     [Learning with Differentiable Perturbed Optimizers](https://arxiv.org/abs/2002.08676).

@@ -1,5 +1,7 @@
 """Scores and gathers in one streamed operation."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -7,13 +9,15 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_relax._core import platforms, rules
 from jax_relax._core.checks import check_count, check_real, result_dtype
 from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.jax_internals import is_mapped_directly, without_scan3
 from jax_relax._core.products import Products
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table, blend, read_hard, steer
-from jax_relax._selection.stream import Stream
+from jax_relax._selection.stream import Stream, by_platform
 from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
 
 
@@ -38,6 +42,9 @@ def lookup(
     `scores = queries @ keys.T` for `"dot"` and `-|query - key|^2` for `"l2"`. Both passes work
     through the queries a chunk at a time. Queries, keys, values and temperature all receive
     gradients.
+
+    `"l2"` is as exact as distances computed directly. It takes a matrix product, and computes them
+    directly only for the queries whose choice or weights its rounding could change.
 
     Rabe and Staats (2021),
     [Self-attention Does Not Need O(n^2) Memory](https://arxiv.org/abs/2112.05682).
@@ -83,8 +90,46 @@ def lookup(
             "Pass one flag per key, or give it the scores' rank, as in mask[:, None, :]."
         )
     if chunk_size is not None:
-        chunk_size = check_count("chunk_size", chunk_size)
-    return _lookup(queries, keys, values, options, score=score, chunk_size=chunk_size)
+        chunk_size = check_count("chunk_size", chunk_size, limit=math.inf)
+    run = functools.partial(_lookup, score=score, chunk_size=chunk_size)
+    if is_mapped_directly(queries):
+        run = _with_chunked_vmap(run, math.prod(shape), chunk_size and chunk_size * shape[-1])
+    return run(queries, keys, values, options)
+
+
+def _with_chunked_vmap(
+    run: Callable[..., PyTree], scores_each: int, scores_per_chunk: int | None
+) -> Callable[..., PyTree]:
+    """Takes a mapped axis in chunks too. It has no gradient, so `vmap` must be next to see it."""
+    mapped = jax.custom_batching.custom_vmap(run)
+
+    @mapped.def_vmap
+    def _(count: int, is_mapped: list[Any], *args: Any) -> tuple[PyTree, PyTree]:
+        leaves, structure = jax.tree.flatten(args)
+        own = [
+            x if flag else None for x, flag in zip(leaves, jax.tree.leaves(is_mapped), strict=True)
+        ]
+
+        def one(own: list[Array | None]) -> PyTree:
+            merged = (x if y is None else y for x, y in zip(leaves, own, strict=True))
+            return run(*jax.tree.unflatten(structure, merged))
+
+        def in_chunks(size: int) -> PyTree:
+            if size >= count:
+                return jax.vmap(one)(own)
+            with without_scan3():
+                return lax.map(rules.recomputed(one), own, batch_size=size)
+
+        # A loop would keep XLA from splitting the mapped axis between devices.
+        if not (platforms.is_whole(args[0], 0) and isinstance(scores_each, int) and scores_each):
+            result = jax.vmap(one)(own)
+        elif scores_per_chunk:
+            result = in_chunks(max(1, scores_per_chunk // scores_each))
+        else:
+            result = by_platform(in_chunks, count, scores_each)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return mapped
 
 
 def _check_shapes(queries: Array, keys: Array, values: PyTree | None) -> None:

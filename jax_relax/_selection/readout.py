@@ -109,6 +109,9 @@ def blend(products: Products, table: Table, weights: Array, visible: Array) -> A
 
 def _non_finite_part(products: Products, values: Array, visible: Array) -> Array:
     """What the infinities and NaNs in the visible rows add to each result."""
+    if jnp.iscomplexobj(values):
+        parts = (_non_finite_part(products, part, visible) for part in (values.real, values.imag))
+        return lax.complex(*(part.astype(values.real.dtype) for part in parts))
 
     def total(infinity: float) -> Array:
         reached = mix_rows(products.full, visible, (values == infinity) | jnp.isnan(values)) > 0

@@ -1,6 +1,7 @@
 """Scores queries against keys, and chooses, one chunk of queries at a time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,31 +13,34 @@ from jax import Array, lax
 from jax_relax._core import platforms, rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import working_dtype
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products
+from jax_relax._core.products import Products, pairwise
 from jax_relax._selection.choice import Choice
+from jax_relax._selection.distances import Distances
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table
 from jax_relax._selection.tables import PyTree
 
-_KEYS_SAMPLED_FOR_ORIGIN = 31
 # A chunk should stay in a CPU's cache, and outlast the launch of an accelerator's kernels.
 _SCORES_PER_CHUNK_ON_CPU = 2**21
 _SCORES_PER_CHUNK = 2**25
+_ASSUMED_SYMBOLIC_SIZE = 2**15
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """The scores `queries @ keys.finite.T + key_bias + query_bias`, never all formed at once.
+    """The scores of the queries against the keys, never all formed at once.
 
-    The biases hold a NaN for each query or key that was not finite, where a mask can drop it.
+    A query or key that was not finite is zeroed, and comes back as a NaN that is added to its
+    scores, where a mask can drop it.
     """
 
     queries: Array  # [*queries, D]
-    keys: Table  # [N, D]
-    query_bias: Array  # [*queries, 1]
-    key_bias: Array  # [N]
+    keys: Table | Distances  # [N, D]
+    query_nan: Array  # [*queries, 1]
+    key_nan: Array  # [1, N]
     options: Options
     products: Products = dataclasses.field(metadata={"static": True})
     chunk_size: int | None = dataclasses.field(metadata={"static": True})
@@ -45,75 +49,97 @@ class Stream:
     def of(
         cls, queries: Array, keys: Array, options: Options, *, score: str, chunk_size: int | None
     ) -> Self:
-        """For `"l2"` it drops `-|query|^2`, which no choice depends on."""
         dtype, maskable = working_dtype(queries.dtype, keys.dtype), options.where is not None
         products = Products.of(options.precision, queries.dtype, keys.dtype)
         asked, table = (Table.of(x.astype(dtype), maskable=maskable) for x in (queries, keys))
-        queries = asked.finite
-        query_bias = nan_where(asked.tainted, dtype)[..., None]
-        key_bias = nan_where(table.tainted, dtype)
-        if score == "l2":
-            # Once shifted, the operands no longer fit half precision.
-            products = Products(options.precision)
-            origin = _origin(table, options)
-            queries = 2 * (queries - jnp.broadcast_to(origin, queries.shape))
-            table = table._replace(cleaned=table.cleaned - origin[None])
-            key_bias -= jnp.sum(jnp.square(table.finite), axis=-1)
-        return cls(queries, table, query_bias, key_bias, options, products, chunk_size)
+        nans = nan_where(asked.tainted, dtype)[..., None], nan_where(table.tainted, dtype)[None]
+        scored = Distances.of(table.finite, _usable(table, options)) if score == "l2" else table
+        options = dataclasses.replace(options, key=_threefry(options.key))
+        return cls(asked.finite, scored, *nans, options, products, chunk_size)
 
     def map(self, read: Callable[[Choice], PyTree]) -> PyTree:
         """Stacks `read(choice)` over the queries. The backward pass scores each chunk again."""
-        options = self.options
-        shape, count = options.axes.batch_shape, math.prod(options.axes.batch_shape)
-        one_row = ClassAxes.of(options.axes.class_shape, -1)
-        leaves, structure = jax.tree.flatten((options.method, options.temperature, options.where))
-        leaves = [options.axes.merge(jnp.asarray(leaf)) for leaf in leaves]
+        shape, classes = self.options.axes.batch_shape, self.options.axes.num_classes
+        count = math.prod(shape)
+        read_chunk = rules.recomputed(functools.partial(self._read_chunk, read))
 
-        @rules.recomputed
-        def one_query(position: Array) -> PyTree:
-            def at_query(x: Array) -> Array:
-                return _row_at(x, jnp.unravel_index(position, shape))
+        def in_chunks(size: int) -> PyTree:
+            chunks = -(-count // size)
+            if isinstance(count, int):
+                size = -(-count // chunks) if count else 1
+            # The last query fills up the last chunk.
+            positions = jnp.minimum(lax.iota(jnp.int32, chunks * size), count - 1)
+            with without_scan3():
+                results = lax.map(read_chunk, positions.reshape(chunks, size))
+            own = lax.iota(jnp.int32, count).reshape(shape)
+            return jax.tree.map(lambda x: x.reshape(chunks * size, *x.shape[2:])[own], results)
 
-            method, temperature, where = jax.tree.unflatten(structure, map(at_query, leaves))
+        if self.chunk_size:
+            return in_chunks(self.chunk_size)
+        return by_platform(in_chunks, count, classes)
+
+    def _read_chunk(self, read: Callable[[Choice], PyTree], positions: Array) -> PyTree:
+        options, axes = self.options, self.options.axes
+        rows_of = functools.partial(_rows_at, positions, axes.batch_shape)
+        _, temperature, where = per_query = jax.tree.map(
+            lambda x: rows_of(axes.merge(jnp.asarray(x))),
+            (options.method, options.temperature, options.where),
+        )
+        queries = jnp.broadcast_to(rows_of(self.queries), (len(positions), self.queries.shape[-1]))
+        if isinstance(self.keys, Table):
+            scores = pairwise(self.products.scores, queries, self.keys.finite)
+        else:
+            keep = None if where is None else where.astype(bool)
+            scores = self.keys.scores(
+                self.products, queries, keep, temperature.astype(queries.dtype)
+            )
+        scores = scores + self.key_nan + rows_of(self.query_nan)
+
+        def one_query(position: Array, scores: Array, own: tuple[Any, ...]) -> PyTree:
+            method, temperature, where = own
             # Keyed by position, a query's noise does not depend on its chunk.
             key = None if options.key is None else jax.random.fold_in(options.key, position)
-            own = dataclasses.replace(
+            one_row = ClassAxes.of(axes.class_shape, -1)
+            its = dataclasses.replace(
                 options, method=method, temperature=temperature, where=where, key=key, axes=one_row
             )
-            scores = self.products.scores(self.keys.finite, at_query(self.queries))
-            scores += self.key_bias + at_query(self.query_bias)
-            return read(Choice.make(own.logits(scores), own))
+            return read(Choice.make(its.logits(scores), its))
 
-        def in_chunks(scores_per_chunk: int) -> Callable[[], PyTree]:
-            size = self.chunk_size or max(1, scores_per_chunk // options.axes.num_classes)
-            return lambda: lax.map(one_query, jnp.arange(count), batch_size=size)
-
-        small = in_chunks(_SCORES_PER_CHUNK_ON_CPU)
-        if self.chunk_size or count * options.axes.num_classes <= _SCORES_PER_CHUNK_ON_CPU:
-            results = small()
-        else:
-            results = platforms.on_cpu(small, in_chunks(_SCORES_PER_CHUNK))
-        return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+        shared = jax.tree.map(lambda x: x[0] if len(x) == 1 else x, per_query)
+        in_axes = jax.tree.map(lambda x: None if len(x) == 1 else 0, per_query)
+        return jax.vmap(one_query, (0, 0, in_axes))(positions, scores, shared)
 
 
-def _row_at(x: Array, coordinates: tuple[Any, ...]) -> Array:
-    """One query's row of `[*queries, C]`, without expanding the axes that broadcast."""
-    if 0 in x.shape[:-1]:
-        return jnp.zeros(x.shape[-1:], x.dtype)  # Traced for an empty batch, and never run.
-    return x[tuple(0 if size == 1 else i for i, size in zip(coordinates, x.shape, strict=False))]
+def by_platform(in_chunks: Callable[[int], PyTree], count: int, scores_each: int) -> PyTree:
+    """`in_chunks(size)`, for the size of a chunk of `count` items that suits the platform."""
+    if not isinstance(scores_each, int):
+        scores_each = _ASSUMED_SYMBOLIC_SIZE
+    small, large = (max(1, n // scores_each) for n in (_SCORES_PER_CHUNK_ON_CPU, _SCORES_PER_CHUNK))
+    if isinstance(count, int) and count <= small:
+        return in_chunks(small)
+    return platforms.on_cpu(lambda: in_chunks(small), lambda: in_chunks(large))
 
 
-def _origin(keys: Table, options: Options) -> Array:
-    """A point among the keys, about which `2 q.k - |k|^2` does not cancel.
+def _rows_at(positions: Array, shape: tuple[int, ...], x: Array) -> Array:
+    """Some queries' rows of `[*queries, C]`, or a single row if all queries share it."""
+    if 0 in shape:
+        return jnp.ones((1, x.shape[-1]), x.dtype)  # Traced for an empty batch, and never run.
+    if all(size == 1 for size in x.shape[:-1]):
+        return x.reshape(1, x.shape[-1])
+    steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return x[tuple(positions // step % size for step, size in zip(steps, x.shape, strict=False))]
 
-    It is the median of a few usable keys, since one stray key would drag a mean away.
-    """
-    usable = ~keys.tainted
-    if options.where is not None:
-        keep = options.axes.merge(options.where.astype(bool))
-        usable &= keep.any(axis=range(keep.ndim - 1))
-    found, picks = lax.top_k(usable.astype(jnp.float32), min(len(usable), _KEYS_SAMPLED_FOR_ORIGIN))
-    # The usable keys sort first.
-    sample = jnp.sort(jnp.where(found[:, None] > 0, keys.cleaned[picks], jnp.inf), axis=0)
-    count = jnp.sum(found > 0)
-    return jnp.where(count > 0, sample[count // 2], 0)
+
+def _usable(keys: Table, options: Options) -> Array:
+    """The finite keys that some query may choose."""
+    keep = None if options.where is None else options.axes.merge(options.where.astype(bool))
+    if keep is None or keep.shape[-1] == 1:
+        return ~keys.tainted
+    return ~keys.tainted & keep.any(axis=range(keep.ndim - 1))
+
+
+def _threefry(key: Array | None) -> Array | None:
+    """Under `vmap`, the other generators draw a whole chunk's noise from its first key."""
+    if key is None or jax.random.key_impl(key) == "threefry2x32":
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")

@@ -11,6 +11,7 @@ from jax_relax._core import rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_count, check_scores
 from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import class_ids
 from jax_relax._methods.protocol import Method
@@ -168,5 +169,6 @@ def _gather_top_k(
 
     # Built from a choice, the carry varies over the same devices as the body under shard_map.
     nobody = jnp.zeros_like(fill_slot(jnp.zeros_like(logits, bool), jnp.int32(0))[0])
-    _, slots = lax.scan(rules.recomputed(fill_slot), nobody, jnp.arange(k))
+    with without_scan3():
+        _, slots = lax.scan(rules.recomputed(fill_slot), nobody, jnp.arange(k))
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, logits.ndim - 1), slots)

@@ -92,14 +92,18 @@ def _hoist(function: Callable[[Any], Any], example: Any) -> tuple[Callable[..., 
     `jax.closure_convert` would leave traced integers, such as labels, in the closure.
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(example)
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+    closure, structure = list(traced.consts), jax.tree.structure(shapes)
+    # In jax 0.12 a jaxpr holds its constants, and JAX's caches would keep those of every call.
+    jaxpr = jax.make_jaxpr(functools.partial(_evaluate, traced.jaxpr))(closure, example)
 
     def closed(closure: list[Any], x: Any) -> Any:
-        return jax.tree.unflatten(
-            structure, jax.core.eval_jaxpr(jaxpr, closure, *jax.tree.leaves(x))
-        )
+        return jax.tree.unflatten(structure, _evaluate(jaxpr.jaxpr, jaxpr.consts, (closure, x)))
 
-    return closed, list(traced.consts)
+    return closed, closure
+
+
+def _evaluate(jaxpr: Any, constants: list[Any], args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
 
 
 def _check_result(result: Any, title: str) -> tuple[Any, Callable[..., Any]]:

@@ -34,9 +34,9 @@ def diagnose(
         **kwargs: Its keyword arguments.
 
     Returns:
-        A report to print. Its lists `cut_off`, `partly_blocked`, `unused` and `live` divide the
-        float inputs among them, as paths in the form of `jax.tree_util.keystr`. For a bare array,
-        or when `argnums` is a sequence, a path starts with the name of the argument.
+        A report to print. Its lists `cut_off`, `partly_blocked`, `unused`, `unexamined` and
+        `live` divide the float inputs among them, as paths in the form of `jax.tree_util.keystr`.
+        For a bare array, or when `argnums` is a sequence, a path starts with the argument's name.
 
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx
@@ -78,7 +78,7 @@ def diagnose(
 
 def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
     """Judges each input by the first group of outputs that it influences."""
-    report = Report(cut_off=[], partly_blocked=[], unused=[], live=[], blockers={})
+    report = Report(cut_off=[], partly_blocked=[], unused=[], unexamined=[], live=[], blockers={})
     totals = [union(outputs.values()) for outputs in groups]
     for path, bit in inputs.items():
         for outputs, total in zip(groups, totals, strict=True):
@@ -91,6 +91,8 @@ def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
                 )
                 blockers = _blockers(union(trained), bit, Kind.CHOICE, Kind.THRESHOLD)
                 verdict = report.partly_blocked if blockers else report.live
+                if not blockers and (blockers := _blockers(total, bit, Kind.UNKNOWN)):
+                    verdict = report.unexamined
                 break
             blockers = _blockers(total, bit, Kind.CHOICE, Kind.THRESHOLD)
             if blockers := blockers or _blockers(total, bit, Kind.MEANT):

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_relax._core import rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import check_flag, check_temperature, working_dtype
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._transforms.program.graph import Value
@@ -75,6 +76,10 @@ def relax(
     # The attributes of a callable object, such as the layers of a model, are not copied.
     @functools.wraps(fn, updated=())
     def relaxed(*args: P.args, **kwargs: P.kwargs) -> T:
+        with without_scan3():
+            return run(*args, **kwargs)
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         traced = trace(fn, args, kwargs)
         plan = _checked_plan(traced)
 

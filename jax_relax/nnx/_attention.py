@@ -1,6 +1,8 @@
 """Sparse and hard attention for `nnx.MultiHeadAttention`."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from flax import nnx
 from jax import Array, lax
@@ -58,6 +60,7 @@ class attention_fn(Attention, RelaxedModule):
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
         key_value_seq_lengths: ArrayLike | None = None,
+        promote_dtype: Callable[..., Any] | None = None,
     ) -> Array:
         """Attends, with the arguments of `nnx.dot_product_attention`.
 
@@ -78,10 +81,13 @@ class attention_fn(Attention, RelaxedModule):
             is_causal: Also mask the keys that come after the query.
             input_positions: Has no effect, as this attention encodes no positions.
             key_value_seq_lengths: Integers of shape `[*batch]`. Also mask the keys from there on.
+            promote_dtype: Casts `(query, key, value)`, given `dtype`, in place of the usual rule.
 
         Returns:
             `[*batch, Q, heads, Dv]`.
         """
+        if promote_dtype is not None:
+            (query, key, value), dtype = promote_dtype((query, key, value), dtype=dtype), None
         dropout = Dropout(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
         result, weights = self._attend(
             (query, key, value),

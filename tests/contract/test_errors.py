@@ -85,6 +85,8 @@ TOO_LONG = jax.ShapeDtypeStruct((2**24 + 1,), jnp.float32)
         (lambda: sample(Undecorated()), TypeError, "Undecorated must be a dataclass.*frozen=True"),
         (lambda: sample(rx.Gumbel("softmax")), TypeError, "Gumbel wraps a method object"),
         (lambda: sample(rx.GumbelRao(0)), ValueError, "num_samples must be at least 1"),
+        (lambda: sample(rx.Perturbed(2**31)), ValueError, "num_samples must be at most"),
+        (lambda: sample(rx.GumbelRao(2**31)), ValueError, "num_samples must be at most"),
         (lambda: sample(rx.Perturbed(2.5)), TypeError, "num_samples must be a Python int"),
         (lambda: sample(rx.Perturbed(noise="cauchy")), ValueError, "'normal' or 'gumbel'"),
         (lambda: sample("reinmax", 0), TypeError, "key must be a PRNG key.*got 0"),

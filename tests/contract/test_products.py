@@ -100,4 +100,4 @@ def test_lookup_takes_larger_chunks_on_an_accelerator():
         traced = jax.jit(rx.lookup).trace(table, table)
     for platform, chunk in ("cpu", 128), ("cuda", 2048), ("tpu", 2048):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert set(re.findall(r"tensor<(\d\d+)x16384xf32>", text)) == {str(chunk)}
+        assert set(re.findall(r"tensor<(\d{3,})x16384xf32>", text)) == {str(chunk)}

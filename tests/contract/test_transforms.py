@@ -108,7 +108,8 @@ def test_the_solver_passes_through_checkify_of_vmap():
     assert_close(weights, rx.sparsemax(LOGITS))
 
 
-def test_only_public_jax_is_used():
-    sources = list(Path(rx.__file__).parent.rglob("*.py"))
-    assert sources
-    assert not [path for path in sources if re.search(r"(jax|flax)\._src", path.read_text())]
+def test_two_files_hold_all_that_is_not_public_in_jax():
+    private = r"(jax|flax)\._src|jax\.(extend|interpreters)|eqn\.(params|primitive|ctx|source_info)"
+    sources = Path(rx.__file__).parent.rglob("*.py")
+    found = {path.name for path in sources if re.search(private, path.read_text())}
+    assert found == {"jax_internals.py", "jaxprs.py"}

@@ -108,6 +108,39 @@ def test_hard_attention_reads_one_value_exactly():
     np.testing.assert_array_equal(result, np.take_along_axis(QKV[2], best[..., None], axis=1))
 
 
+@pytest.mark.parametrize("junk", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("queries", [2, 600_000], ids=["whole", "chunked"])
+def test_hard_attention_reads_only_the_value_that_it_chose(queries, junk):
+    query = np.resize(np.float32([1, -1]), (queries, 1, 1))
+    key, value = np.float32([[[9]], [[0]]]), np.float32([[[5, 6]], [[junk, 7]]])
+    attend = rx.nnx.attention_fn(hard=True)
+    result, pullback = jax.vjp(lambda query: attend(query, key, value), query)
+    np.testing.assert_array_equal(result[-2:], value)
+    assert np.isnan(pullback(jnp.ones_like(result))[0]).all()
+
+
+def test_a_dropout_rate_of_1_is_unused_in_evaluation(api):
+    keywords = {"dropout_rate": 1.0, "deterministic": True}
+    theirs = {"nnx": nnx, "linen": nn}[api].dot_product_attention(*QKV, **keywords, mask=MASK)
+    assert_close(getattr(rx, api).attention_fn()(*QKV, **keywords, mask=MASK), theirs)
+
+
+def test_nnx_takes_flaxs_promote_dtype():
+    def doubled(arrays, *, dtype):
+        return [2 * jnp.asarray(x, jnp.float16) for x in arrays]
+
+    result = rx.nnx.attention_fn()(*QKV, promote_dtype=doubled)
+    assert result.dtype == jnp.float16
+    assert_close(result, oracles.attention(*doubled(QKV, dtype=None), alpha=1)[0], 5e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"hard": True}, {"method": "entmax15"}], ids=str)
+def test_exports_with_a_symbolic_length(options):
+    attend = jax.jit(functools.partial(rx.nnx.attention_fn(**options), is_causal=True))
+    types = jax.export.symbolic_args_specs(QKV, ("b, q, _, _", "b, k, _, _", "b, k, _, _"))
+    assert_close(jax.export.export(attend)(*types).call(*QKV), attend(*QKV))
+
+
 @pytest.mark.parametrize("masking", ["mask", "bias"])
 def test_padding_may_hold_nan(masking):
     mask = np.asarray(nn.make_attention_mask(KEPT, KEPT))

@@ -258,3 +258,8 @@ def test_linen_needs_a_mode_for_noise():
 def test_nnx_refuses_a_key_at_construction(name):
     with pytest.raises(TypeError, match=r"Pass rngs=nnx.Rngs\(seed\)"):
         build("nnx", name, **SAMPLES[name].options, rngs=KEY)
+
+
+def test_a_temperature_that_cannot_learn_gives_a_warning(api):
+    with pytest.warns(UserWarning, match="cannot learn with ReinMax"):
+        getattr(rx, api).OneHot(method="reinmax", learn_temperature=True)

@@ -221,3 +221,35 @@ def test_inputs_of_the_wrong_width(name, shape):
 def test_bad_arguments(api, name, options, message):
     with pytest.raises(ValueError, match=message):
         build(api, name, **{**SAMPLES[name].options, **options})
+
+
+each_layer = pytest.mark.parametrize(
+    ("name", "weights"),
+    [("VectorQuantizer", CODEBOOK), ("TopKRouter", KERNEL)],
+    ids=["vq", "router"],
+)
+
+
+@each_layer
+def test_a_mask_with_negative_entries_is_refused(name, weights):
+    with pytest.raises(ValueError, match=r"mask must be a boolean or 0/1.*negative entries"):
+        layer(name)(weights, TOKENS[:3], mask=np.array([0, 0, -1]))
+
+
+@each_layer
+def test_exports_with_a_symbolic_batch(name, weights):
+    run = jax.jit(lambda x, mask: jax.tree.leaves(layer(name)(weights, x, mask=mask)))
+    inputs = TOKENS, np.arange(6) > 1
+    types = jax.export.symbolic_args_specs(inputs, ("b, _", "b"))
+    assert_close(jax.export.export(run)(*types).call(*inputs), run(*inputs))
+
+
+@pytest.mark.parametrize("gate", ["top_k", "k_hot"])
+@pytest.mark.parametrize("size", [np.inf, 3e38])
+def test_a_token_that_overflows_has_nan_gates_and_not_too_few_experts(size, gate):
+    kernel = np.float32([[2, -2, -2], [1, 1, 1]])
+    output = layer("TopKRouter", num_experts=3, k=2, gate=gate)(
+        kernel, np.float32([[size, 0], [1, 0]])
+    )
+    np.testing.assert_array_equal(output.indices, [[-1, -1], [0, 1]])
+    assert np.isnan(output.gates[0]).all() and np.isfinite(output.gates[1]).all()

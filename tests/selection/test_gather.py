@@ -126,3 +126,12 @@ def test_vmap_over_queries_does_not_copy_the_table_for_each():
     values, logits = jnp.zeros((256, 128)), jnp.zeros((512, 256))
     gradient = jax.grad(lambda *args: jnp.sin(jax.vmap(rx.gather, (None, 0))(*args)).sum(), (0, 1))
     assert temporary_bytes(gradient, values, logits) < len(logits) * values.nbytes / 2
+
+
+@pytest.mark.parametrize("part", ["real", "imag"])
+@pytest.mark.parametrize("junk", [np.inf, np.nan])
+def test_a_complex_value_that_is_not_finite_reaches_a_soft_result(junk, part):
+    values = np.complex64([1, 1 + 1j])
+    getattr(values, part)[1] = junk
+    assert not np.isfinite(rx.gather(values, np.zeros(2), hard=False))
+    assert rx.gather(values, np.zeros(2), hard=False, where=[True, False]) == 1

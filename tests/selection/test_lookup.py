@@ -108,6 +108,71 @@ def test_the_gradient_of_an_8_gib_score_matrix_needs_256_mib(score, hard):
     assert temporary_bytes(gradient, inputs) <= 256 * 2**20
 
 
+@pytest.mark.parametrize("hard", [True, False])
+@pytest.mark.parametrize("score", ["dot", "l2"])
+def test_padding_may_be_the_largest_float(score, hard):
+    asks, answers = np.arange(5) < 3, np.arange(9) % 4 > 0
+
+    def run(queries, keys):
+        return rx.lookup(queries, keys, score=score, hard=hard, where=asks[:, None] & answers)
+
+    expected = with_gradients(run, QUERIES[0], KEYS)
+    assert not (expected[1][0][~asks].any() or expected[1][1][~answers].any())
+    for junk in np.finfo("f4").max, np.finfo("f4").min:
+        padded = np.where(asks[:, None], QUERIES[0], junk), np.where(answers[:, None], KEYS, junk)
+        assert_close(with_gradients(run, *padded), expected)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None, None), (0, 0, 0, 0)])
+def test_a_vmap_in_chunks_matches_a_loop(in_axes):
+    def one(query, keys, where, key):
+        options = {"score": "l2", "method": "gumbel_softmax", "chunk_size": 2}
+        return rx.lookup(query, keys, where=where, key=key, **options)
+
+    stacks = normal(4, 5, 9, 4), normal(3, 5, 9) > -1, jax.random.split(KEY, 5)
+    keys, *others = (x if a == 0 else x[0] for x, a in zip(stacks, in_axes[1:], strict=True))
+
+    def looped(queries, keys):
+        args = list(zip((queries, keys, *others), in_axes, strict=True))
+        return jnp.stack([one(*(x[n] if a == 0 else x for x, a in args)) for n in range(5)])
+
+    def mapped(queries, keys):
+        return jax.vmap(one, in_axes)(queries, keys, *others)
+
+    assert_close(*(with_gradients(f, QUERIES[0], keys) for f in (mapped, looped)))
+
+
+def test_a_gradient_for_each_mapped_query():
+    gradient = jax.grad(lambda keys, query: jnp.sin(rx.lookup(query, keys)).sum())
+    each = jax.vmap(gradient, (None, 0))(KEYS, QUERIES[0])
+    assert_close(each.sum(axis=0), gradient(KEYS, QUERIES[0]))
+
+
+def test_a_vmap_over_the_queries_needs_the_memory_of_the_plain_call():
+    def memory(function):
+        inputs = [jax.ShapeDtypeStruct((count, 64), jnp.float32) for count in (8192, 32_768)]
+        return temporary_bytes(jax.grad(lambda args: jnp.sin(function(*args)).sum()), inputs)
+
+    assert memory(jax.vmap(rx.lookup, (0, None))) <= 1.25 * memory(rx.lookup)
+
+
+@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"])
+def test_samples_do_not_depend_on_the_chunks_with_any_generator(generator):
+    options = {"method": "gumbel_softmax", "key": jax.random.key(0, impl=generator)}
+    first, second = (
+        rx.lookup(np.zeros((40, 4)), KEYS, np.arange(9), chunk_size=n, **options) for n in (3, 16)
+    )
+    np.testing.assert_array_equal(first, second)
+    assert len(np.unique(first)) > 5
+
+
+@pytest.mark.parametrize(("score", "keys"), [("dot", "9, 4"), ("l2", "9, 4"), ("l2", "n, 4")])
+def test_exports_with_a_symbolic_batch_or_table(score, keys):
+    step = jax.jit(lambda *args: with_gradients(lambda q, k: rx.lookup(q, k, score=score), *args))
+    types = jax.export.symbolic_args_specs((QUERIES, KEYS), ("b, t, 4", keys))
+    assert_close(jax.export.export(step)(*types).call(QUERIES, KEYS), step(QUERIES, KEYS))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -1,5 +1,7 @@
 """Each test that takes `mapper` runs eagerly and under jit, vmap, scan and pmap."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -179,3 +181,18 @@ def test_wrong_entries(mapper, entries, message):
 def test_a_missing_grad_fn():
     with pytest.raises(TypeError, match=r"must return \(value, grad_fn\)"):
         rx.custom_gradient(lambda x: x)(X)
+
+
+@pytest.mark.parametrize("passed_as", ["keyword", "closure"])
+def test_eager_calls_keep_no_array_alive(passed_as):
+    def scaled(x, *, table):
+        return x * table[0], lambda upstream: upstream * table[0]
+
+    def slope(table):
+        if passed_as == "keyword":
+            return jax.grad(rx.custom_gradient(scaled))(1.0, table=table)
+        return jax.grad(rx.custom_gradient(lambda x: scaled(x, table=table)))(1.0)
+
+    assert [slope(jnp.full(12_345, float(step))) for step in range(3)] == [0, 1, 2]
+    gc.collect()
+    assert not [array for array in jax.live_arrays() if array.size == 12_345]

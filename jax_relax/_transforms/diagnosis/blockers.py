@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import Self
 
+from jax_relax._transforms.program import jaxprs
 from jax_relax._transforms.program.graph import CUSTOM_RULES, Step
 from jax_relax._transforms.program.places import Place
 
@@ -14,6 +15,7 @@ class Kind(enum.Enum):
     CHOICE = enum.auto()  # Always worth a mention.
     THRESHOLD = enum.auto()  # Harmless where it only picks the piece of a piecewise function.
     MEANT = enum.auto()  # Never worth one.
+    UNKNOWN = enum.auto()  # May not block at all: it could not be examined.
 
 
 _ARGMAX = (
@@ -41,6 +43,7 @@ _CAST = (
 _OTHER = "rx.straight_through(forward, surrogate), with a smooth surrogate"
 _STOPPED = "probably meant; if not, remove it, or use rx.straight_through(forward, surrogate)"
 _RULE = "probably meant; if not, return this gradient from the rule, as with rx.custom_gradient"
+_UNKNOWN = "diagnose the function that it is given, or look at the values of jax.grad"
 
 _ROUNDING = {
     name: (name, Kind.THRESHOLD, f"rx.straight_through(jnp.{name}, {surrogate})(x)")
@@ -89,8 +92,8 @@ def _name(step: Step) -> str:
     # Only to pass on a NaN, `jnp.heaviside` selects its input, which would look like a live path.
     if step.name == "select_n" or step.name in _COMPARISONS:
         callers = (outer.params.get("name") for outer in step.ancestors())
-        return "heaviside" if "heaviside" in callers else step.name
-    return step.name
+        return "heaviside" if jaxprs.HEAVISIDE in callers else step.name
+    return step.name.removeprefix(jaxprs.UNKNOWN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +109,19 @@ class Blocker:
     def at(cls, step: Step) -> Self:
         """Describes a step that blocks."""
         place = step.place
-        operation, kind, mend = _KNOWN.get(_name(step), (step.name, Kind.THRESHOLD, _OTHER))
+        operation, kind, mend = _KNOWN.get(_name(step), (_name(step), Kind.THRESHOLD, _OTHER))
         if step.name == "convert_element_type" and step.outputs[0].aval.dtype == bool:
             operation, mend = "cast to bool", _COMPARISON
         if place.sampler in _DISCRETE_SAMPLERS and kind is not Kind.MEANT:
             operation, kind, mend = f"sampling (jax.random.{place.sampler})", Kind.CHOICE, _SAMPLE
         # Our own functions pair each discrete step with a relaxation.
         return cls(operation, place, Kind.MEANT if place.ours else kind, mend)
+
+    @classmethod
+    def unexamined(cls, step: Step, error: Exception | None = None) -> Self:
+        """Describes a step that could not be opened, or a rule that raised `error` when traced."""
+        if error is None:
+            return cls(_name(step), step.place, Kind.UNKNOWN, _UNKNOWN)
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        mend = f"look at the values of jax.grad; traced alone, the rule raised {summary}"
+        return cls("custom derivative rule", step.place, Kind.UNKNOWN, mend)

@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 
+from jax_relax._core.jax_internals import without_scan3
+from jax_relax._transforms.program import jaxprs
 from jax_relax._transforms.program.graph import Program, Step
 
 Pairs = set[tuple[int, int]]
@@ -20,7 +22,7 @@ def gradient_routes(step: Step, active: tuple[int, ...]) -> Pairs:
     """The pairs `(input, output)` that a gradient connects, with `active` inputs differentiated.
 
     The value says nothing of this: a straight-through rule has a gradient where the value has
-    none, and a rule may return None or zeros where it has one.
+    none, and a rule may return None or zeros where it has one. It raises whatever the rule does.
     """
     inexact = [o for o, value in enumerate(step.outputs) if value.is_inexact]
 
@@ -32,13 +34,11 @@ def gradient_routes(step: Step, active: tuple[int, ...]) -> Pairs:
         (gradients,) = jax.vjp(forward, {i: args[i] for i in active})[1](cotangents)
         return [gradients[i] for i in active]
 
-    try:
-        jaxpr = jax.make_jaxpr(backward)(
+    meshes = (outer.params["mesh"] for outer in step.ancestors() if outer.name == "shard_map")
+    axes = {name: size for mesh in meshes for name, size in mesh.shape.items()}
+    with jaxprs.context(step.eqn), without_scan3():
+        jaxpr = jax.make_jaxpr(backward, axis_env=list(axes.items()))(
             [step.outputs[o].aval for o in inexact], [value.aval for value in step.inputs]
         )
-    except Exception:
-        # The rule is the user's code, and may need its surroundings: a named axis, or a value that
-        # it closes over. It is then trusted, so as to raise no false alarm.
-        return {(i, o) for i in active for o in inexact}
     pairs = dependencies(Program(jaxpr))
     return {(active[i], inexact[o]) for o, i in pairs if o < len(inexact)}

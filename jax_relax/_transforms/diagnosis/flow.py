@@ -84,12 +84,19 @@ def _transfer(step: Step, operands: list[Flow]) -> list[Flow]:
         # Whatever was blocked earlier was not going to get a gradient anyway.
         flow = Flow(flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD), flow.blocked)
         flow = flow.without(Kind.CHOICE, flow.live).without(Kind.THRESHOLD, flow.live)
+    if step.is_unknown:
+        flow = _unexamined(flow, Blocker.unexamined(step))
     smooth = not has_zero_derivative(step)
     return [flow if smooth and value.is_inexact else _stop(flow, step) for value in step.outputs]
 
 
 def _stop(flow: Flow, step: Step) -> Flow:
     return Flow(0, flow.blocked) | Flow(0, {Blocker.at(step): flow.live}) if flow.live else flow
+
+
+def _unexamined(flow: Flow, blocker: Blocker) -> Flow:
+    """The inputs stay live, so that a blocker further on is still found."""
+    return flow | Flow(0, {blocker: flow.live}) if flow.live else flow
 
 
 def _through_sort(step: Step, operands: list[Flow]) -> list[Flow]:
@@ -105,7 +112,13 @@ def _through_rule(step: Step, operands: list[Flow]) -> list[Flow]:
     """Gradients follow the rule. Influence follows the function, and so do its integer results."""
     body = Program(step.params["call_jaxpr"], step)
     active = tuple(i for i, operand in enumerate(operands) if operand.live)
-    routes, influences = gradient_routes(step, active) if active else set(), dependencies(body)
+    influences = dependencies(body)
+    try:
+        routes = gradient_routes(step, active) if active else set()
+    except Exception as error:
+        # The rule is the user's code, and may need its surroundings. The report will say so.
+        operands = [_unexamined(flow, Blocker.unexamined(step, error)) for flow in operands]
+        routes = influences
 
     def through(output: int) -> Flow:
         if not step.outputs[output].is_inexact:

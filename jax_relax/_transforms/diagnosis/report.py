@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 
-from jax_relax._transforms.diagnosis.blockers import Blocker
+from jax_relax._transforms.diagnosis.blockers import Blocker, Kind
 
 _WIDTH = 88
 
@@ -16,23 +16,28 @@ class Report:
         cut_off: The paths of those that influence the output but can receive no gradient.
         partly_blocked: Those with one live path, and one blocked by a discrete choice.
         unused: Those that do not influence the output.
+        unexamined: Those with a path through an operation that could not be examined.
         live: The rest.
-        blockers: For each path in the first two lists, the operations that block it.
+        blockers: For each path that is not unused or live, the operations behind the verdict.
     """
 
     cut_off: list[str]
     partly_blocked: list[str]
     unused: list[str]
+    unexamined: list[str]
     live: list[str]
     blockers: dict[str, list[Blocker]]
 
     def __repr__(self) -> str:
-        total = sum(map(len, [self.cut_off, self.partly_blocked, self.unused, self.live]))
+        total = sum(
+            map(len, [self.cut_off, self.partly_blocked, self.unused, self.unexamined, self.live])
+        )
         if len(self.live) == total:
             return f"Every float input can receive a gradient ({total} of {total})."
         sections = [
             ("Cut off", self.cut_off, "influence the output but can receive no gradient"),
             ("Partly blocked", self.partly_blocked, "have a live path and a blocked one"),
+            ("Unexamined", self.unexamined, "pass through code that could not be examined"),
             ("Unused", self.unused, "do not influence the output"),
         ]
         return "\n\n".join(
@@ -54,7 +59,10 @@ class Report:
             if code := blocker.place.code:
                 lines.append(f"    code:   {code}")
             lines += [
-                _field("    blocks: ", ", ".join(blocked)),
+                _field(
+                    "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: ",
+                    ", ".join(blocked),
+                ),
                 _field("    mend:   ", blocker.mend),
             ]
         return "\n".join(lines)

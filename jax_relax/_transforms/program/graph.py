@@ -10,17 +10,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
 
+from jax_relax._transforms.program import jaxprs
 from jax_relax._transforms.program.places import Place, is_framework
 
 MERGE = "link:merge"  # The output is one of the inputs.
 BRANCH = "link:branch"  # The output is one of the later inputs, and the first decides which.
 RESIZE = "link:resize"  # The output is a piece of the input, or is put together from such pieces.
 
-CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
-CHECKPOINTS = frozenset({"remat2", "checkpoint"})
+CALLS = frozenset({"jit", "call"})
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _REF_WRITES = frozenset({"swap", "addupdate"})
 
@@ -48,16 +46,18 @@ class Step:
     """An equation at one call site, or a link of the equation `parent`."""
 
     name: str
-    eqn: JaxprEqn
+    eqn: jaxprs.Eqn
     parent: "Step | None"
     traceback: Any
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     blocks: list["Block"] = dataclasses.field(default_factory=list)
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
-    def params(self) -> dict[str, Any]:
-        return self.eqn.params
+    def is_unknown(self) -> bool:
+        """Whether it holds a program that could not be opened."""
+        return self.name.startswith(jaxprs.UNKNOWN)
 
     @property
     def place(self) -> Place:
@@ -72,11 +72,7 @@ class Step:
 
     def bind(self, *args: Any) -> list[Any]:
         """Runs the equation unchanged."""
-        primitive = self.eqn.primitive
-        names = source_info_util.current_name_stack() + self.eqn.source_info.name_stack
-        with source_info_util.user_context(self.traceback, name_stack=names), self.eqn.ctx.manager:
-            result = primitive.bind(*args, **primitive.get_bind_params(self.params))
-        return list(result) if primitive.multiple_results else [result]
+        return jaxprs.bind(self.eqn, self.traceback, args)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -128,23 +124,26 @@ class Program:
 
         def read(atom: Any) -> Value:
             return (
-                Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+                Value(atom.aval, constant=atom.val)
+                if isinstance(atom, jaxprs.Literal)
+                else values[atom]
             )
 
         borrowed, steps = _borrowed_traceback(parent), []
         for eqn in jaxpr.eqns:
-            traceback = borrowed or eqn.source_info.traceback
-            step = Step(eqn.primitive.name, eqn, parent, traceback, list(map(read, eqn.invars)))
+            traceback, (name, params) = borrowed or jaxprs.traceback_of(eqn), jaxprs.read(eqn)
+            step = Step(name, eqn, parent, traceback, list(map(read, eqn.invars)), params=params)
             step.outputs = self._unfold(step)
             values.update(zip(eqn.outvars, step.outputs, strict=True))
             steps.append(step)
         return Block(inputs, steps, list(map(read, jaxpr.outvars)))
 
     def _unfold(self, step: Step) -> list[Value]:
-        if step.name in CALLS | CHECKPOINTS:
-            jaxpr = step.params["jaxpr" if "jaxpr" in step.params else "call_jaxpr"]
-            return self._enter(step, jaxpr, step.inputs)
         match step.name:
+            case "jit" | "checkpoint":
+                return self._enter(step, step.params["jaxpr"], step.inputs)
+            case "call":
+                return self._enter(step, step.params["call_jaxpr"], step.inputs)
             case "custom_vmap_call":
                 return self._enter(step, step.params["call"], step.inputs)
             case "shard_map":
@@ -236,8 +235,8 @@ def _borrowed_traceback(parent: Step | None) -> Any:
     """
     if parent is None:
         return None
-    if parent.traceback is not parent.eqn.source_info.traceback:
+    if parent.traceback is not jaxprs.traceback_of(parent.eqn):
         return parent.traceback
-    if parent.name == "jit" and is_framework(parent.params["jaxpr"].debug_info.func_filename or ""):
+    if parent.name == "jit" and is_framework(jaxprs.file_of(parent.params["jaxpr"])):
         return parent.traceback
     return None

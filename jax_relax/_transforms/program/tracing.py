@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._transforms.program.arguments import Arguments, Leaf
 from jax_relax._transforms.program.graph import Program, Value
 
@@ -61,12 +62,17 @@ def trace(
 
     inputs = [arguments.leaves[n] for n in chosen]
     examples = [leaf.value for leaf in inputs]
+
+    def program_of_call() -> Program:
+        with without_scan3():
+            return Program(jax.make_jaxpr(flat_call)(*examples))
+
     try:
-        program = Program(jax.make_jaxpr(flat_call)(*examples))
+        program = program_of_call()
     except jax.errors.TracerArrayConversionError:
         # A NumPy array cannot be indexed by a tracer. As a JAX array it can, and is still concrete.
         given = list(map(_on_device, given))
-        program = Program(jax.make_jaxpr(flat_call)(*examples))
+        program = program_of_call()
     outputs = iter(program.main.outputs)
     result, changes = jax.tree.unflatten(
         structure, [next(outputs) if leaf is None else leaf for leaf in returned]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._transforms.program import graph
+from jax_relax._transforms.program import graph, jaxprs
 from jax_relax._transforms.program.graph import Block, Step, Value
 from jax_relax._transforms.relaxation import shadows
 from jax_relax._transforms.relaxation.facts import Flags, Index, Mapped, Role, Use
@@ -39,13 +39,13 @@ class Interpreter:
         """Computes the values of a block whose inputs are in scope."""
         for step in block.steps:
             if step in self.plan.uses:
-                with step.eqn.ctx.manager:  # It holds the mesh, among other things.
+                with jaxprs.context(step.eqn):
                     self._use(step, self.plan.uses[step])
             elif step not in self.opened:
                 self.arrays.update(zip(step.outputs, step.bind(*self._operands(step)), strict=True))
             elif step.name in graph.CALLS:
                 self.run(step.blocks[0])
-            elif step.name in graph.CHECKPOINTS:
+            elif step.name == "checkpoint":
                 self._checkpoint(step)
             elif step.name == "cond":
                 self._cond(step)

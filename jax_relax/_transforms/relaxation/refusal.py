@@ -1,6 +1,6 @@
 """Explains a use of an index that `relax` cannot give a gradient."""
 
-from jax_relax._transforms.program import graph
+from jax_relax._transforms.program import graph, jaxprs
 from jax_relax._transforms.program.graph import Step
 from jax_relax._transforms.program.places import Place
 from jax_relax._transforms.relaxation.facts import Lost
@@ -25,6 +25,13 @@ _ENCLOSURES = {
 def refusal(lost: Lost) -> ValueError:
     """The error for a lost choice that reaches a float output."""
     choice, use = lost.choice.place, lost.step.place
+    if lost.choice.is_unknown:
+        name = lost.choice.name.removeprefix(jaxprs.UNKNOWN)
+        return ValueError(
+            f"relax cannot give the choice inside '{name}' at {choice} a gradient: that operation "
+            f"could not be examined.\n{_quote(choice)}"
+            f"Apply rx.relax to the function that it is given, or call {_EXPLICIT} there."
+        )
     cause, mend = _explain(lost.step)
     return ValueError(
         f"relax cannot give the {lost.choice.name} at {choice} a gradient through its use at "
@@ -53,7 +60,7 @@ def _explain(step: Step) -> tuple[str, str]:
     if step.name == "select_n":
         return "the choice acts as a mask", f"Multiply by {_ONE_HOT} instead"
     return (
-        f"'{step.name.removeprefix('link:')}' is applied to it while it is an integer or boolean",
+        f"'{step.name.rpartition(':')[2]}' is applied to it while it is an integer or boolean",
         f"Call {_EXPLICIT}, which gives a float index, or coordinates for a tuple axis",
     )
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jax_relax._transforms.program import graph
+from jax_relax._transforms.program import graph, jaxprs
 from jax_relax._transforms.program.graph import Program, Step, Value
 from jax_relax._transforms.relaxation import constants
 from jax_relax._transforms.relaxation.facts import Fact, Flags, Index, Lost, Mapped, Role, Use
@@ -105,6 +105,8 @@ class _Tracker:
             return lost, None
         if step.name in ("argmax", "argmin") and step.inputs[0].is_inexact:
             return self._choice(step)
+        if step.is_unknown and self._hides_choice(step):
+            return Lost(step, step), None
         if not facts:
             return None, None
         return (
@@ -122,12 +124,17 @@ class _Tracker:
             return None, None
         return Index(step, scores.shape[axis]), Use(Role.CHOOSE, [])
 
+    def _hides_choice(self, step: Step) -> bool:
+        has_choice = not jaxprs.names_within(step.eqn).isdisjoint({"argmax", "argmin"})
+        return has_choice and not self.differentiable.isdisjoint(step.inputs)
+
     def _equality(self, step: Step) -> Outcome:
         """A one-hot, if a range runs along an axis that is new to the index; else a metric."""
         index, other = sorted(step.inputs, key=lambda value: value not in self.facts)
         fact = self.facts[index]
         caller = step.parent and step.parent.params.get("name")
-        if caller in ("remainder", "_where"):  # Part of `%`, or of an integer condition: no metric.
+        # Part of `%`, or of an integer condition, and so no metric.
+        if caller in (jaxprs.REMAINDER, jaxprs.WHERE):
             return self._arithmetic(step) or (None, None)
         if other in self.facts or isinstance(fact, Flags):
             return None, None
@@ -139,7 +146,7 @@ class _Tracker:
                 if certain:
                     return self._give_up(step)
                 continue
-            fits = size == fact.classes or caller == "_one_hot"
+            fits = size == fact.classes or caller == jaxprs.ONE_HOT
             if fits and (certain or constants.known(other) is None):
                 return Flags(fact.choice, certain), Use(Role.COMPARE, [index], axis)
         return None, None

@@ -1,0 +1,27 @@
+"""What the functions need from JAX beyond its public API. The transforms' part is in `jaxprs.py`.
+
+If JAX drops one of these, the result is still right, and takes more memory.
+"""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax.extend.core import find_top_trace
+
+
+def can_transpose_checkpoints() -> bool:
+    """False under `jax_remat3` in jax 0.10 to 0.12, and once that flag is gone."""
+    return not getattr(jax.config, "jax_remat3", True)
+
+
+def without_scan3() -> contextlib.AbstractContextManager[Any]:
+    """For tracing a loop. Under `jax_scan3`, a scan has no gradient or vmap in jax 0.10 to 0.12."""
+    flag = getattr(jax.config, "_value_holders", {}).get("jax_scan3")
+    return contextlib.nullcontext() if flag is None else flag(False)
+
+
+def is_mapped_directly(x: Any) -> bool:
+    """Whether the innermost transformation is a `vmap`, and maps over `x`."""
+    is_mapped = getattr(x, "batch_dim", None) is not None
+    return is_mapped and getattr(x, "_trace", None) is find_top_trace(())
