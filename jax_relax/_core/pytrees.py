@@ -8,8 +8,8 @@ import jax
 
 def register(cls: type) -> None:
     """Registers a class that will be a dataclass. Fields with `static` metadata are not leaves."""
-    # Not `register_dataclass`: JAX finds the structures of two such classes equal when their
-    # fields are alike, and a jit cache then now and again runs the wrong one.
+    # Not `register_dataclass`: jax 0.10 to 0.12 find the structures of two such classes equal when
+    # their fields are alike, and a jit cache then now and again runs the wrong one.
     jax.tree_util.register_pytree_with_keys(cls, _flatten, _unflatten)
 
 

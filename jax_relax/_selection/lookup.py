@@ -91,7 +91,7 @@ def lookup(
         )
     if chunk_size is not None:
         chunk_size = check_count("chunk_size", chunk_size, limit=math.inf)
-    run = functools.partial(_lookup, score=score, chunk_size=chunk_size)
+    run: Callable[..., PyTree] = functools.partial(_lookup, score=score, chunk_size=chunk_size)
     if is_mapped_directly(queries):
         run = _with_chunked_vmap(run, math.prod(shape), chunk_size and chunk_size * shape[-1])
     return run(queries, keys, values, options)

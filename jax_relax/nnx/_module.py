@@ -50,7 +50,7 @@ class RelaxedModule(Relaxed, nnx.Module):
         Args:
           deterministic: if True, uses the method's noise-free map.
         """
-        # `nnx.view_info` parses the docstring above, and fails unless its indent is two spaces.
+        # In flax 0.12.8 to 0.12.12, `nnx.view_info` fails unless that docstring indents by two.
         if deterministic is not None:
             self.deterministic = deterministic
 

@@ -1,4 +1,4 @@
-"""Each thing that the transforms know of the insides of a jaxpr, and what they do when they don't."""
+"""Each thing that the transforms know of a jaxpr's insides, and what they do when they don't."""
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ EXAMPLES = {
     "checkpoint": jax.checkpoint(jnp.sin),
     "custom_jvp_call": jax.nn.relu,
     "custom_vjp_call": with_pullback(jnp.sin),
-    "custom_vmap_call": jax.custom_batching.custom_vmap(jnp.sin),
+    "custom_vmap_call": jax.custom_batching.sequential_vmap(jnp.sin),
     "shard_map": lambda x: on_devices(jnp.sin)(x),
     "cond": lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
     "scan": lambda x: lax.map(jnp.sin, x),
@@ -151,7 +151,10 @@ def test_a_rule_that_raises_is_reported_with_its_error():
         (with_pullback(lambda cotangent: cotangent * lax.psum(cotangent, "x")), "live"),
         (with_pullback(lambda cotangent: None), "cut_off"),
         (lambda x: rx.one_hot(x * jnp.arange(3.0)), "live"),
+        (lambda x: rx.lookup(x, jnp.ones((3, 1)), score="l2"), "live"),
     ],
 )
 def test_a_rule_is_examined_under_shard_map(function, verdict):
     assert getattr(rx.diagnose(lambda x: on_devices(function)(x), X), verdict) == ["x"]
+    pmapped = jax.pmap(function, "x", devices=jax.devices("cpu"))
+    assert getattr(rx.diagnose(lambda x: pmapped(x[:, None]), X), verdict) == ["x"]

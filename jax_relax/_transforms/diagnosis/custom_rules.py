@@ -1,5 +1,6 @@
 """Asks a custom derivative rule which of its inputs it gives a gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,11 +35,31 @@ def gradient_routes(step: Step, active: tuple[int, ...]) -> Pairs:
         (gradients,) = jax.vjp(forward, {i: args[i] for i in active})[1](cotangents)
         return [gradients[i] for i in active]
 
-    meshes = (outer.params["mesh"] for outer in step.ancestors() if outer.name == "shard_map")
-    axes = {name: size for mesh in meshes for name, size in mesh.shape.items()}
-    with jaxprs.context(step.eqn), without_scan3():
-        jaxpr = jax.make_jaxpr(backward, axis_env=list(axes.items()))(
-            [step.outputs[o].aval for o in inexact], [value.aval for value in step.inputs]
-        )
+    def trace_backward() -> Any:
+        types = [step.outputs[o].aval for o in inexact], [value.aval for value in step.inputs]
+        with jaxprs.context(step.eqn), without_scan3():
+            return jax.make_jaxpr(backward)(*types)
+
+    jaxpr = _on_devices_of(step, trace_backward)
     pairs = dependencies(Program(jaxpr))
     return {(active[i], inexact[o]) for o, i in pairs if o < len(inexact)}
+
+
+def _on_devices_of(step: Step, function: Callable[[], Any]) -> Any:
+    """Calls `function` inside the `shard_map` that a step is in, whose axes a rule may name."""
+    maps = [outer.params for outer in step.ancestors() if outer.name == "shard_map"]
+    if not maps:
+        return function()
+    with jaxprs.context(step.eqn):
+        axes = set(jax.sharding.get_abstract_mesh().manual_axes)
+    results: list[Any] = []
+    mapped = jax.shard_map(
+        lambda: results.append(function()),
+        mesh=maps[-1]["mesh"],
+        in_specs=(),
+        out_specs=None,
+        axis_names=axes,
+        check_vma=maps[0]["check_vma"],
+    )
+    jax.eval_shape(mapped)
+    return results[0]

@@ -6,9 +6,9 @@ JAX may change any of it in any release. `tests/transforms/test_jaxprs.py` holds
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend import core, source_info_util
-
-Eqn, Literal = core.JaxprEqn, core.Literal
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn as Eqn
+from jax.extend.core import Literal as Literal
 
 # The parameters that are read, by primitive. A step has no others.
 PARAMS = {
@@ -18,7 +18,7 @@ PARAMS = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
     "custom_vmap_call": ("call",),
-    "shard_map": ("jaxpr", "mesh"),
+    "shard_map": ("jaxpr", "mesh", "check_vma"),
     "cond": ("branches",),
     "scan": ("jaxpr", "length", "reverse", "unroll"),
     "while": ("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"),
@@ -66,6 +66,8 @@ def read(eqn: Eqn) -> tuple[str, dict[str, Any]]:
         params = {**params, "call_jaxpr": params["traced"].jaxpr}
     if name == "call" and "jaxpr" in params:
         params = {"call_jaxpr": params["jaxpr"]}
+    if name == "checkpoint":
+        params = {"prevent_cse": True, **params}  # Missing under `jax_remat3` in jax 0.10.
     is_known = name in NEED_NO_OPENING or (name in PARAMS and {*PARAMS[name]} <= {*params})
     if not is_known and any(_programs_in(params)):
         return UNKNOWN + name, {}
