@@ -22,12 +22,12 @@ _WIDEST_HEAD = 128
 def attend(call: Call, method: Method) -> Array:
     """`chunks.attend`, by the kernels if there is a GPU. `method` is as the caller gave it."""
     dtype, widths = call.query.dtype, (call.query.shape[-1], call.value.shape[-1])
+    is_half = dtype in (jnp.bfloat16, jnp.float16)
     refuse({"a symbolic shape": not all(isinstance(n, int) for n in call.shape + widths)})
     refuse(
         lacking_in_method(method, call.options.forward_mode)
         | {
-            f"{dtype} attention, only bfloat16 and float16": dtype
-            not in (jnp.bfloat16, jnp.float16),
+            f"{dtype} attention, only bfloat16 and float16": not is_half,
             f"a head size above {_WIDEST_HEAD}": max(widths) > _WIDEST_HEAD,
             "a bias": call.bias is not None,
             "a dense mask, only is_causal and key_value_seq_lengths": call.mask is not None,

@@ -12,7 +12,7 @@ from jax_relax._core.reductions import top_two
 
 _KEYS_SAMPLED_FOR_ORIGIN = 31
 # In temperatures: how far below the best a key still has weight, and the bound on a score's error
-# that its weight can bear. Actual errors are some 30 times below the bound.
+# that its weight can bear.
 _REACH = 30
 _BEARABLE_ERROR = 3e-3
 
@@ -55,9 +55,8 @@ class Distances(NamedTuple):
             (queries, shifted, halves, temperature)
         )
         doubtful = _is_doubtful(halves, shifted, keep, temperature)
-        return 2 * rules.stand_in(
-            lax.stop_gradient(self)._mended(halves, doubtful, queries), surrogate
-        )
+        mended = lax.stop_gradient(self)._mended(halves, doubtful, queries)
+        return 2 * rules.stand_in(mended, surrogate)
 
     def _mended(self, scores: Array, doubtful: Array, queries: Array) -> Array:
         """Computes the doubtful rows directly, a few at a time, in no more memory than `scores`."""
@@ -70,9 +69,8 @@ class Distances(NamedTuple):
             direct = -jnp.sum(jnp.square(queries[rows, None] - self.keys[None]), axis=-1) / 2
             # The others stay as they are, so that a row does not depend on its chunk.
             rows = jnp.where(flags > 0, rows, count)
-            return scores.at[rows].set(direct, mode="drop"), doubtful.at[rows].set(
-                False, mode="drop"
-            )
+            scores = scores.at[rows].set(direct, mode="drop")
+            return scores, doubtful.at[rows].set(False, mode="drop")
 
         start = rules.batched_like(scores, doubtful), doubtful
         return lax.while_loop(lambda state: state[1].any(), mend, start)[0]
