@@ -33,6 +33,7 @@ nav:
   - Guides:
       - Which method?: which-method.md
       - Recipes: recipes.md
+      - Gates, comparisons and rounding: gates.md
       - Attention and fused kernels: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md

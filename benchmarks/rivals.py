@@ -79,6 +79,27 @@ def gumbel_softmax():
     return rivals
 
 
+def gate():
+    def by_hand(logits):
+        soft = jax.nn.sigmoid(logits)
+        return (logits > 0).astype(logits.dtype) + (soft - lax.stop_gradient(soft))
+
+    def two_classes(logits):
+        return rx.one_hot(jnp.stack([jnp.zeros_like(logits), logits], axis=-1))[..., 1]
+
+    return {"ours": Jax(rx.gate), "idiom": Jax(by_hand), "two-class one_hot": Jax(two_classes)}
+
+
+def quantize():
+    """To 4 bits. The idiom works in the step's float32, since bfloat16 finds other levels."""
+
+    def by_hand(x, step):
+        clipped = jnp.clip(x / step, -8, 7)
+        return (step * (clipped + lax.stop_gradient(jnp.round(clipped) - clipped))).astype(x.dtype)
+
+    return {"ours": Jax(lambda x, step: rx.quantize(x, step, -8, 7)), "idiom": Jax(by_hand)}
+
+
 def gather():
     return {
         "ours": Jax(functools.partial(rx.gather, batch_dims=0)),

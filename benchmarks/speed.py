@@ -47,6 +47,19 @@ def channels(size):
         yield f"one_hot, {shape}", on_logits(rivals.one_hot(axis=1), shape)
 
 
+def gate(size):
+    for dtype in "float32", "bfloat16":
+        yield dtype, on_logits(rivals.gate(), (size // 1024, 1024), dtype=dtype)
+
+
+def quantize(size):
+    steps = {"one step": (), "a step for each of 1,024 channels": (1024,)}
+    for dtype, (label, shape) in itertools.product(("float32", "bfloat16"), steps.items()):
+        x, cotangent = (normal(seed, (size // 1024, 1024), dtype=dtype) for seed in range(2))
+        step = 0.3 + normal(2, shape, 0.03)
+        yield f"{label}, {dtype}", race(rivals.quantize(), [x, step], cotangent)
+
+
 def gather(size):
     queries = size // 256
     for dtype in "float32", "bfloat16":
@@ -102,6 +115,8 @@ SUITES = {
     "one_hot": lambda size: grid(rivals.one_hot(), size),
     "gumbel_softmax": lambda size: grid(rivals.gumbel_softmax(), size),
     "nchw": channels,
+    "gate": gate,
+    "quantize": quantize,
     "gather": gather,
     "lookup": lookup,
     "attention": attention,

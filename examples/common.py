@@ -36,6 +36,10 @@ def mlp(layers, x):
     return x
 
 
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
 def init_convnet(key, *channels, width=3):
     keys = jax.random.split(key, len(channels) - 1)
     return [

@@ -26,12 +26,12 @@ def above(x, z, scope="above"):
         return jnp.float32(x > z), lambda upstream: (upstream * slope, -upstream * slope)
 
 
-def round_to_levels(x, levels):
-    return jnp.round(jnp.clip(x, 0, 1) * (levels - 1)) / (levels - 1)
+def to_power_of_two(x):
+    return jnp.sign(x) * 2 ** jnp.round(jnp.log2(jnp.abs(x)))
 
 
-quantise = rx.straight_through(round_to_levels, lambda x, levels: jnp.clip(x, 0, 1))
-gate = rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)
+# The identity as a surrogate, for a rounding that the library does not have.
+power_of_two = rx.straight_through(to_power_of_two, lambda x: x)
 
 
 def compare(title, plain, relaxed, x):
@@ -56,5 +56,4 @@ if __name__ == "__main__":
         lambda z: above(x, z, scope="name"),
         jnp.float32(0.5),
     )
-    compare("A rounding quantiser", lambda x: round_to_levels(x, 5), lambda x: quantise(x, 5), x)
-    compare("A binary gate", lambda x: x > 0, gate, x)
+    compare("Rounding to a power of two", to_power_of_two, power_of_two, x)

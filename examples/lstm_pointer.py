@@ -10,7 +10,6 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from jax_relax.nnx import Gather
@@ -74,7 +73,7 @@ def loss(model, batch, key):
     sequences, mask, _, classes = batch
     logits, _ = model(sequences, mask, key)
     classes = jnp.broadcast_to(classes, logits.shape[:-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, classes).mean()
+    return common.cross_entropy(logits, classes)
 
 
 def run(method, seed=0, steps=500):

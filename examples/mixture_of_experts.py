@@ -9,7 +9,6 @@ import common
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 
 from jax_relax.linen import TopKRouter
 
@@ -57,7 +56,7 @@ def run(gate, seed=0, steps=1000):
 
     def loss(variables, batch, key):
         logits, routing = model.apply(variables, batch[0])
-        error = optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+        error = common.cross_entropy(logits, batch[1])
         return error + BALANCE_WEIGHT * routing.loss
 
     def accuracy(variables):

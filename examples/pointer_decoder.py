@@ -10,7 +10,6 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jax_relax as rx
 
@@ -55,7 +54,7 @@ def classify(params, sets, mask, method="argmax", key=None):
 def loss(params, batch, key, method="argmax"):
     sets, mask, labels = batch
     logits = classify(params, sets, mask, method, key)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return common.cross_entropy(logits, labels)
 
 
 def fit(loss, label, seed=0, steps=600):

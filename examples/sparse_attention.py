@@ -8,7 +8,6 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jax_relax as rx
 
@@ -69,7 +68,7 @@ def run(method, seed=0, steps=300):
 
     def loss(params, tokens, key):
         logits = predict(params, tokens)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, HALF:]).mean()
+        return common.cross_entropy(logits, tokens[:, HALF:])
 
     init_key, train_key = jax.random.split(jax.random.key(seed))
     params, curve = common.train(

@@ -2,6 +2,19 @@
 
 from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows
+from jax_relax._elementwise.comparisons import (
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    sign,
+)
+from jax_relax._elementwise.digitize import digitize
+from jax_relax._elementwise.gate import gate
+from jax_relax._elementwise.hard_concrete import hard_concrete, hard_concrete_l0
+from jax_relax._elementwise.quantize import quantize
+from jax_relax._elementwise.rounding import ceil, floor, round
+from jax_relax._elementwise.where import where
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel
@@ -18,6 +31,7 @@ from jax_relax._selection.lookup import lookup
 from jax_relax._selection.losses import entmax_loss, sparsemax_loss
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparsemax
+from jax_relax._selection.switch import switch
 from jax_relax._selection.take import take
 from jax_relax._selection.top_k import gather_top_k, k_hot
 from jax_relax._transforms.custom_gradient import custom_gradient
@@ -38,23 +52,38 @@ __all__ = [
     "Sparsemax",
     "argmax",
     "argmin",
+    "ceil",
     "custom_gradient",
     "diagnose",
+    "digitize",
     "dot_product_attention",
     "entmax",
     "entmax_loss",
+    "floor",
+    "gate",
     "gather",
     "gather_top_k",
+    "greater",
+    "greater_equal",
     "gumbel_softmax",
     "gumbel_softmax_log_prob",
+    "hard_concrete",
+    "hard_concrete_l0",
     "k_hot",
+    "less",
+    "less_equal",
     "log_gumbel_softmax",
     "lookup",
     "one_hot",
+    "quantize",
     "relax",
+    "round",
+    "sign",
     "softmax",
     "sparsemax",
     "sparsemax_loss",
     "straight_through",
+    "switch",
     "take",
+    "where",
 ]

@@ -104,6 +104,10 @@ def _cases(combinations):
     ]
 
 
+def _cases_of(name, function, combinations):
+    return [Case(name, function, m, hard) for m, hard in combinations if _meaningful(name, m, hard)]
+
+
 def _fixed(name, function, *accepted):
     """A function that takes only some of the options."""
 
@@ -132,6 +136,47 @@ def _log_prob(x, v, **options):
 def _take(x, v, where=None, **options):
     return rx.take(v, 3 + 2 * x[:, 0], batch_dims=1, **options)
 
+
+def _comparisons(x, v, **options):
+    """Each of the steps that are made of gates, with a key of its own."""
+    keys = jax.random.split(options.pop("key"), 3)
+    condition = rx.less_equal(x, v[..., 0], key=keys[0], **options)
+    chosen = rx.where(
+        condition, v[..., 1], v[..., 2], forward_mode=options.get("forward_mode", False)
+    )
+    bins = rx.digitize(x, np.asarray([-0.5, 0.25], x.dtype), key=keys[1], **options)
+    return jnp.stack([chosen, rx.sign(x, key=keys[2], **options), bins.astype(x.dtype)], axis=-1)
+
+
+def _masked_first(function):
+    """For a function that takes no mask."""
+    return lambda x, v, where=True, **o: function(jnp.where(where, x, 0), v, **o)
+
+
+def _rounding(x, v, *, key, **options):
+    step = 0.1 + jnp.square(v[..., 0])
+    levels = rx.quantize(x, step, -2, 1, key=key, **options)
+    return jnp.stack([levels, rx.round(4 * x, **options)], axis=-1)
+
+
+def _hard_concrete(x, v, *, key, temperature=1.0, **options):
+    gates = rx.hard_concrete(key, x, temperature=temperature, **options)
+    return jnp.stack([gates, rx.hard_concrete_l0(x, temperature=temperature)], axis=-1)
+
+
+def _switch(x, v, where=KEEP_ALL, **options):
+    def row(x, v, where):
+        return rx.switch(x, [lambda n=n: v[n] for n in range(CLASSES)], where=where, **options)
+
+    return jax.vmap(row)(x, v, where)
+
+
+def _gate(x, v, **options):
+    return rx.gate(x, **options)
+
+
+GATES = _cases_of("gate", _gate, itertools.product(METHODS, (True, False)))
+SWITCH = Case("switch", _switch, "gumbel_softmax", True)
 
 SIMPLEX_MAPS = [
     _fixed("softmax", lambda x, v, **o: rx.softmax(x, **o), "temperature"),
@@ -164,6 +209,10 @@ COVERING = [
     ),
     _fixed("log_prob", _log_prob, "temperature"),
     _fixed("take", _take),
+    Case("gate", _gate, "reinmax", True),
+    Case("comparisons", _comparisons, "entmax15", True),
+    _fixed("hard_concrete", _masked_first(_hard_concrete), "temperature", "key"),
+    dataclasses.replace(_fixed("rounding", _masked_first(_rounding), "key"), hard=True),
 ]
 assert {case.method_name for case in COVERING} >= set(NAMED_METHODS)
 

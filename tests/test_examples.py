@@ -4,6 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import binary_vae
 import categorical_vae
 import channel_argmax
 import edge_types
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 import multi_device
 import numpy as np
 import pointer_decoder
+import pruning
 import pytest
 import sparse_attention
+import ternary_network
 from checking import assert_close
 
 import jax_relax as rx
@@ -44,6 +47,15 @@ def test_the_pointer_learns_only_through_a_relaxation(seed):
 @pytest.mark.parametrize(("method", "bound"), [("gumbel_softmax", 20.7), ("reinmax", 20.1)])
 def test_the_vae(method, bound):
     assert categorical_vae.run(method)[-1][1] <= bound
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_gates_and_rounding_train():
+    assert binary_vae.run("reinmax")[-1][1] <= 19.9
+    accuracy, units = pruning.run("hard concrete")[1:]
+    assert accuracy >= 0.97 and units <= 32
+    assert ternary_network.run("rx.quantize")[-1][1] >= 0.96
 
 
 @pytest.mark.slow

@@ -25,6 +25,11 @@ def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_positive(x: Any) -> Any:
+    """True for the entries that are above 0 and finite, as a temperature must be."""
+    return (x > 0) & (x < np.inf)
+
+
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype of sums and noise: the widest inexact dtype given, and float32 at least."""
     inexact = [np.dtype(d) for d in dtypes if jnp.issubdtype(d, jnp.inexact)]
@@ -40,6 +45,18 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Whether `shape` broadcasts against `target` without enlarging it."""
     trailing = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in trailing)
+
+
+def common_shape(**arrays: Array) -> tuple[int, ...]:
+    """The shape that the named arguments broadcast to."""
+    try:
+        return jnp.broadcast_shapes(*(x.shape for x in arrays.values()))
+    except ValueError:
+        given = ", ".join(f"{name} of shape {x.shape}" for name, x in arrays.items())
+        raise ValueError(
+            f"These do not broadcast together: {given}. Shapes align from the right: add the "
+            "missing axes, as in x[:, None]."
+        ) from None
 
 
 def is_boxed(x: Any) -> bool:
@@ -115,11 +132,28 @@ def concrete(name: str, value: Any) -> np.ndarray | None:
     return np.asarray(value, np.float64)
 
 
+def _as_number(name: str, value: Any) -> Any:
+    """One type for 1, 1.0 and np.float32(1), so that none of them compiles again."""
+    value = unboxed(value)
+    return value if isinstance(value, Array) else concrete(name, value)
+
+
+def check_per_entry(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """Returns a number that may differ from entry to entry of an array of this shape."""
+    value = _as_number(name, value)
+    if not broadcasts_to(value.shape, shape):
+        raise ValueError(
+            f"{name} of shape {value.shape} does not broadcast to the input's shape {shape}. "
+            f"Shapes align from the right: add the missing axes, as in {name}[:, None]."
+        )
+    return value
+
+
 def check_per_row(name: str, value: Any, axes: ClassAxes) -> Any:
-    """Returns a number that is constant along the class axis, such as a temperature."""
-    if not isinstance(value, Array):
-        # One type for 1, 1.0 and np.float32(1), so that none of them compiles again.
-        value = concrete(name, value)
+    """Returns a number that is constant along any class axis, such as a temperature."""
+    if not axes.axes:
+        return check_per_entry(name, value, axes.shape)
+    value = _as_number(name, value)
     if not broadcasts_to(value.shape, axes.keepdims_shape):
         raise ValueError(
             f"{name} of shape {value.shape} must broadcast to logits of shape {axes.shape} with "
@@ -133,7 +167,7 @@ def check_temperature(temperature: ArrayLike, axes: ClassAxes) -> Array:
     """Checks the shape of a temperature, and its sign unless it is traced."""
     checked = check_per_row("temperature", temperature, axes)
     known = concrete("temperature", checked)
-    if known is not None and not np.all((known > 0) & (known < np.inf)):
+    if known is not None and not np.all(is_positive(known)):
         raise ValueError(
             f"temperature must be positive and finite, got {temperature}. "
             "For a discrete result use hard=True, which is exact at any temperature."

@@ -23,6 +23,13 @@ def join_specs(leading: tuple[Any, ...], trailing: tuple[Any, ...]) -> Partition
     )
 
 
+def broadcast_spec(*arrays: Array) -> PartitionSpec:
+    """The sharding of an elementwise result: on each axis, that of the first array to have one."""
+    rank = max(x.ndim for x in arrays)
+    specs = ((None,) * (rank - x.ndim) + spec_of(x) for x in arrays)
+    return PartitionSpec(*(next(filter(None, axes), None) for axes in zip(*specs, strict=True)))
+
+
 def compiled(
     out_spec: Callable[..., Any], *, static: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,12 +1,14 @@
 """What the functions need from JAX beyond its public API. The transforms' part is in `jaxprs.py`.
 
-If JAX drops one of these, the result is still right, and takes more memory.
+If JAX drops a flag or an attribute that is read here, results stay right, and take more memory.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import find_top_trace
 
 
@@ -25,3 +27,18 @@ def is_mapped_directly(x: Any) -> bool:
     """Whether the innermost transformation is a `vmap`, and maps over `x`."""
     is_mapped = getattr(x, "batch_dim", None) is not None
     return is_mapped and getattr(x, "_trace", None) is find_top_trace(())
+
+
+def without_closure(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
+    """The function as a pytree of the arrays that it closes over, and its result's shapes.
+
+    `jax.closure_convert` would leave traced integers and keys inside.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+
+    def run(*arrays: Any) -> Any:
+        results = jax.core.eval_jaxpr(jaxpr, arrays)
+        return jax.tree.unflatten(structure, map(jnp.asarray, results))
+
+    return jax.tree_util.Partial(run, *traced.consts), shapes

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_relax._core import platforms, rules
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.checks import is_positive, working_dtype
 from jax_relax._core.largest import kth_largest
 from jax_relax._core.reductions import class_ids, row_sum
 
@@ -107,7 +107,7 @@ class Logits:
 
     def is_invalid(self, pivot: Array) -> Array:
         """True for the rows that hold a NaN, or whose temperature is out of range."""
-        return jnp.isnan(pivot) | ~((self.temperature > 0) & (self.temperature < jnp.inf))
+        return jnp.isnan(pivot) | ~is_positive(self.temperature)
 
     def guard(self, weights: Array, pivot: Array) -> Array:
         """Overwrites the invalid rows with NaN. A row with too few classes takes them all."""

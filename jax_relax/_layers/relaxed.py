@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_flag
 from jax_relax._layers import learned
+from jax_relax._layers.noisy import Noisy
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.reinmax import ReinMax
@@ -28,7 +29,7 @@ class CallOptions(TypedDict):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class Relaxed:
+class Relaxed(Noisy):
     """A base for the modules of both APIs, which add storage, a mode and a source of keys."""
 
     method: str | Method = "softmax"
@@ -52,14 +53,6 @@ class Relaxed:
         if self.learn_alpha:
             return learned.with_alpha(method, learned.from_raw_alpha(self._raw("alpha")))
         return method
-
-    def _is_deterministic(self, deterministic: bool | None) -> bool:
-        """The mode, given the call's argument. Asked only of a method that draws noise."""
-        raise NotImplementedError
-
-    def _draw_key(self, source: Any) -> Array:
-        """A key from the call's `source`, or else from the module's stream."""
-        raise NotImplementedError
 
     def _check(self) -> None:
         """Raises for the constructor arguments that are wrong whatever the input."""

@@ -24,12 +24,7 @@ class Tokens(NamedTuple):
     @classmethod
     def check(cls, inputs: ArrayLike, mask: ArrayLike | None, features: int) -> Self:
         """Checks a module's `inputs` and `mask` against the width of its parameters."""
-        inputs = check_real("inputs", inputs)
-        if inputs.shape[-1:] != (features,):
-            raise ValueError(
-                f"inputs must have {features} features on the last axis, got shape {inputs.shape}. "
-                "Reshape or project them, or build the module for their width."
-            )
+        inputs = check_features(inputs, features)
         keep = jnp.ones((*inputs.shape[:-1], 1), bool)
         if mask is not None:
             keep &= _check_mask(mask, inputs.shape)[..., None]
@@ -41,6 +36,17 @@ class Tokens(NamedTuple):
         dtype = working_dtype(x.dtype)
         total = jnp.sum(x, axis=range(x.ndim - 1), dtype=dtype, where=self.keep)
         return total / jnp.maximum(jnp.sum(self.keep, dtype=dtype), 1)
+
+
+def check_features(inputs: ArrayLike, features: int) -> Array:
+    """Returns a module's `inputs` as an array `[..., features]`."""
+    inputs = check_real("inputs", inputs)
+    if inputs.shape[-1:] != (features,):
+        raise ValueError(
+            f"inputs must have {features} features on the last axis, got shape {inputs.shape}. "
+            "Reshape or project them, or build the module for their width."
+        )
+    return inputs
 
 
 def serial_numbers(count: int) -> Array:

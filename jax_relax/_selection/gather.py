@@ -67,7 +67,8 @@ def gather(
     options = Options.check(
         logits.shape, -1, method, temperature, where, hard, key, forward_mode, precision
     )
-    return _gather(values, logits, options, batch_dims=check_batch(batch_dims, values, options))
+    batch_dims = check_batch(batch_dims, values, options)
+    return gather_checked(values, logits, options, batch_dims=batch_dims)
 
 
 def check_batch(batch_dims: int | None, values: PyTree, options: Options) -> int:
@@ -89,5 +90,6 @@ def _gather_specs(values: PyTree, logits: Array, _: Options, *, batch_dims: int)
 
 
 @compiled(_gather_specs, static=("batch_dims",))
-def _gather(values: PyTree, logits: Array, options: Options, *, batch_dims: int) -> PyTree:
+def gather_checked(values: PyTree, logits: Array, options: Options, *, batch_dims: int) -> PyTree:
+    """`gather`, once its arguments are checked."""
     return read_values(values, Choice.make(options.logits(logits), options), batch_dims)

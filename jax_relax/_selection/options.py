@@ -47,6 +47,25 @@ class Options:
     ) -> Self:
         """Checks the options against logits of this shape."""
         axes = ClassAxes.of(shape, axis)
+        return cls._checked(axes, method, temperature, where, hard, key, forward_mode, precision)
+
+    @classmethod
+    def per_entry(cls, shape: tuple[int, ...], *options: Any) -> Self:
+        """The same for a gate, which has no class axis."""
+        return cls._checked(ClassAxes(shape, ()), *options)
+
+    @classmethod
+    def _checked(
+        cls,
+        axes: ClassAxes,
+        method: str | Method,
+        temperature: ArrayLike,
+        where: ArrayLike | None,
+        hard: bool,
+        key: Array | None,
+        forward_mode: bool,
+        precision: lax.PrecisionLike = None,
+    ) -> Self:
         method = as_method(method)
         name = type(method).__name__
         method = jax.tree.map_with_path(
@@ -64,7 +83,7 @@ class Options:
         return cls(
             method,
             checks.check_temperature(temperature, axes),
-            checks.check_mask(where, shape),
+            checks.check_mask(where, axes.shape),
             checks.check_key(key, name) if method.needs_key else None,
             axes,
             hard,

@@ -3,13 +3,16 @@
 from jax_relax._layers.quantizer import QuantizerOutput
 from jax_relax._layers.router import RouterOutput
 from jax_relax.nnx._attention import attention_fn
+from jax_relax.nnx._gates import Gate, HardConcrete
 from jax_relax.nnx._quantizer import VectorQuantizer
 from jax_relax.nnx._router import TopKRouter
 from jax_relax.nnx._selection import Argmax, Gather, OneHot
 
 __all__ = [
     "Argmax",
+    "Gate",
     "Gather",
+    "HardConcrete",
     "OneHot",
     "QuantizerOutput",
     "RouterOutput",

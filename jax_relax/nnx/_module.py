@@ -8,41 +8,18 @@ from flax import nnx
 from jax import Array
 
 from jax_relax._layers.learned import with_alpha
+from jax_relax._layers.noisy import Noisy
 from jax_relax._layers.relaxed import Relaxed
 from jax_relax._methods.names import as_method
 
 KeySource = nnx.Rngs | nnx.RngStream | Array
 
 
-@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class RelaxedModule(Relaxed, nnx.Module):
-    """The base of the NNX modules. It follows `nnx.Dropout`."""
+class Stream(Noisy):
+    """The mode and the stream of a module that draws noise. It follows `nnx.Dropout`."""
 
-    deterministic: bool = False
-    rngs: nnx.Rngs | nnx.RngStream | None = None
-
-    def __post_init__(self) -> None:
-        self._check()
-        if not isinstance(self.rngs, nnx.Rngs | nnx.RngStream | None):
-            raise TypeError(
-                f"rngs must be an nnx.Rngs, an RngStream or None, got {type(self.rngs).__name__}. "
-                "Pass rngs=nnx.Rngs(seed)."
-            )
-        stream = self._stream(self.rngs) if as_method(self.method).needs_key else None
-        self.rngs = nnx.data(None if stream is None else stream.fork())
-        for name, value in self._initial_parameters().items():
-            setattr(self, name, nnx.Param(value))
-        # A starting value would go stale, and as an array it would enter every checkpoint.
-        if self.learn_temperature:
-            self.temperature = nnx.static(None)  # type: ignore[assignment]
-        if self.learn_alpha:
-            self.method = nnx.static(with_alpha(as_method(self.method), None))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # NNX takes an array for data by itself, but not a pytree that holds one.
-        if name == "method" and any(map(nnx.is_data, jax.tree.leaves(value))):
-            value = nnx.data(value)
-        super().__setattr__(name, value)
+    deterministic: bool
+    rngs: nnx.Rngs | nnx.RngStream | None
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Sets the mode, for `nnx.view`.
@@ -70,11 +47,45 @@ class RelaxedModule(Relaxed, nnx.Module):
             )
         return stream()
 
+    def _keep_stream(self, rngs: nnx.Rngs | nnx.RngStream | None) -> None:
+        stream = self._stream(rngs)
+        self.rngs = nnx.data(None if stream is None else stream.fork())
+
     def _stream(self, rngs: nnx.Rngs | nnx.RngStream | None) -> nnx.RngStream | None:
         if not isinstance(rngs, nnx.Rngs):
             return rngs
         available = self.rng_collection in rngs or "default" in rngs
         return rngs[self.rng_collection] if available else None
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class RelaxedModule(Stream, Relaxed, nnx.Module):
+    """The base of the NNX modules that take a method."""
+
+    deterministic: bool = False
+    rngs: nnx.Rngs | nnx.RngStream | None = None
+
+    def __post_init__(self) -> None:
+        self._check()
+        if not isinstance(self.rngs, nnx.Rngs | nnx.RngStream | None):
+            raise TypeError(
+                f"rngs must be an nnx.Rngs, an RngStream or None, got {type(self.rngs).__name__}. "
+                "Pass rngs=nnx.Rngs(seed)."
+            )
+        self._keep_stream(self.rngs if as_method(self.method).needs_key else None)
+        for name, value in self._initial_parameters().items():
+            setattr(self, name, nnx.Param(value))
+        # A starting value would go stale, and as an array it would enter every checkpoint.
+        if self.learn_temperature:
+            self.temperature = nnx.static(None)  # type: ignore[assignment]
+        if self.learn_alpha:
+            self.method = nnx.static(with_alpha(as_method(self.method), None))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # NNX takes an array for data by itself, but not a pytree that holds one.
+        if name == "method" and any(map(nnx.is_data, jax.tree.leaves(value))):
+            value = nnx.data(value)
+        super().__setattr__(name, value)
 
 
 def params_key(rngs: Any) -> Array:

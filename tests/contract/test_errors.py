@@ -41,7 +41,7 @@ def test_an_empty_class_axis(case):
         case(LOGITS[:, :0], VALUES[:, :0])
 
 
-@over([case for case in COVERING if case.method.needs_key])
+@over([case for case in COVERING if case.method.needs_key and case.name != "rounding"])
 def test_a_missing_key(case):
     with pytest.raises(ValueError, match=r"needs a key: pass key=jax.random.key"):
         case(LOGITS, VALUES, key=None)

@@ -64,7 +64,10 @@ def test_result_and_gradient_dtypes(case, float64):
         assert [gradient.dtype for gradient in gradients] == [dtype, dtype]
 
 
-@over([case for case in COVERING if case.name not in ("lookup", "take", "log_gumbel", "log_prob")])
+# These cases compute in the narrow dtype themselves.
+@over(
+    [c for c in COVERING if c.name not in ("lookup", "take", "log_gumbel", "log_prob", "rounding")]
+)
 def test_bfloat16_is_float32_rounded_once(case):
     logits, values = LOGITS.astype(jnp.bfloat16), VALUES.astype(jnp.bfloat16)
     narrow, wide = case(logits, values), case(np.float32(logits), np.float32(values))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from checking import assert_close
 from flax import nnx
 from jax import lax
 from transforms.choice_stories import STORIES, normal, place_of, quick_jit
@@ -58,16 +59,23 @@ BLOCKERS = [
     ("sort indices", "rx.gather_top_k", lambda s, u: u[jnp.argsort(s)[:2]]),
     ("sort indices", "rx.k_hot", lambda s, u: lax.sort_key_val(s, u)[1][:2]),
     ("sampling (jax.random.categorical)", "gumbel", lambda s, u: u[jax.random.categorical(KEY, s)]),
-    ("sampling (jax.random.bernoulli)", "gumbel", lambda s, u: u * jax.random.bernoulli(KEY, s**2)),
+    (
+        "sampling (jax.random.bernoulli)",
+        "rx.gate",
+        lambda s, u: u * jax.random.bernoulli(KEY, s**2),
+    ),
     ("sampling (jax.random.choice)", "gumbel", lambda s, u: jax.random.choice(KEY, u, p=s**2)),
-    ("comparison (>)", "rx.straight_through", lambda s, u: jnp.where(s > 0, u, -u)),
+    ("comparison (>)", "rx.where(rx.greater(", lambda s, u: jnp.where(s > 0, u, -u)),
     ("comparison (==)", "rx.one_hot", lambda s, u: u * (s == s.max())),
-    ("comparison (<)", "rx.straight_through", lambda s, u: lax.cond(s[0] < 0, jnp.sin, abs, u)),
-    ("round", "jnp.round", lambda s, u: u * jnp.round(9 * s)),
-    ("floor", "jnp.floor", lambda s, u: u * jnp.floor(9 * s)),
-    ("ceil", "jnp.ceil", lambda s, u: u * jnp.ceil(9 * s)),
-    ("sign", "jnp.sign", lambda s, u: u * jnp.sign(s)),
-    ("heaviside", "jax.nn.sigmoid", lambda s, u: u * jnp.heaviside(s, 0.0)),
+    ("comparison (<)", "rx.switch", lambda s, u: lax.cond(s[0] < 0, jnp.sin, abs, u)),
+    ("round", "rx.round", lambda s, u: u * jnp.round(9 * s)),
+    ("floor", "rx.floor", lambda s, u: u * jnp.floor(9 * s)),
+    ("ceil", "rx.ceil", lambda s, u: u * jnp.ceil(9 * s)),
+    ("sign", "rx.sign", lambda s, u: u * jnp.sign(s)),
+    ("heaviside", "rx.gate", lambda s, u: u * jnp.heaviside(s, 0.0)),
+    ("digitize", "rx.digitize", lambda s, u: u * jnp.digitize(s, jnp.array([-1.0, 0.0]))),
+    ("searchsorted", "rx.digitize", lambda s, u: u * jnp.searchsorted(jnp.arange(3.0) - 1, s)),
+    ("cast to bool", "rx.gate", lambda s, u: u * s.astype(bool)),
     ("cast to integer", "rx.take", lambda s, u: u[s.astype(int)]),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(s)),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(jnp.round(9 * s))),
@@ -85,6 +93,30 @@ def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
     (blocker,) = report.blockers["['s']"]
     assert f"{operation} at test_diagnose.py:{fn.__code__.co_firstlineno}\n" in str(report)
     assert mend in blocker.mend
+
+
+STEPS = {
+    "gate": lambda s, u: u * rx.gate(s),
+    "sampled gate": lambda s, u: u * rx.gate(s, method="reinmax", key=KEY),
+    "two classes": lambda s, u: u * rx.gate(s, method="gumbel_rao", key=KEY),
+    "comparison": lambda s, u: rx.where(rx.greater_equal(s, u), 1.0, 2.0),
+    "sign": lambda s, u: u * rx.sign(s),
+    "digitize": lambda s, u: rx.digitize(s, jnp.sort(u)),
+    "switch": lambda s, u: rx.switch(s[:2], [lambda: u, lambda: 2 * u]),
+    "rounding": lambda s, u: rx.round(s) * rx.floor(u) + rx.ceil(s),
+    "quantize": lambda s, u: rx.quantize(s, jnp.exp(u), -1, 1, key=KEY),
+    "hard_concrete": lambda s, u: rx.hard_concrete(KEY, s) + rx.hard_concrete_l0(u),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_our_own_steps_raise_no_alarm_and_pass_through_relax(name):
+    assert diagnose(STEPS[name]).live == ["['s']", "['u']"]
+
+    def gradients(fn):
+        return quick_jit(jax.grad(lambda p: fn(p["s"], p["u"]).sum()))(PARAMS)
+
+    assert_close(gradients(rx.relax(STEPS[name])), gradients(STEPS[name]))
 
 
 def pick(s, u):

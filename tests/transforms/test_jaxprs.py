@@ -81,6 +81,8 @@ def test_each_primitive_has_the_parameters_that_are_read(name):
         (jaxprs.WHERE, lambda x: jnp.where(x > 0, x, 0)),
         (jaxprs.REMAINDER, lambda x: x.argmax() % 2),
         (jaxprs.HEAVISIDE, lambda x: jnp.heaviside(x, 0.5)),
+        (jaxprs.BINNING[0], lambda x: jnp.digitize(x, x)),
+        (jaxprs.BINNING[1], lambda x: jnp.searchsorted(x, x)),
     ],
 )
 def test_each_helper_has_its_name(helper, function):
@@ -108,7 +110,7 @@ def test_what_has_a_derivative_of_its_own_is_live(function):
 
 def test_diagnose_names_a_primitive_that_is_an_object():
     (blocker, *_) = rx.diagnose(lambda x: jnp.digitize(x, jnp.arange(3.0)) * 1.0, X).blockers["x"]
-    assert blocker.operation.startswith(("searchsorted", "comparison"))
+    assert blocker.operation == "digitize"
 
 
 sealed_p = core.Primitive("sealed")

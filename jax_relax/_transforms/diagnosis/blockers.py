@@ -31,35 +31,36 @@ _SAMPLE = (
     "rx.gumbel_softmax(key, logits, hard=True) for a one-hot, or "
     "rx.gather(values, logits, method='gumbel_softmax', key=key) for values[sample]"
 )
+_BERNOULLI = "rx.gate(logits, method='gumbel_softmax', key=key), which takes log-odds"
 _COMPARISON = (
-    "rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)(a - b) for a > b, "
-    "or rx.one_hot(scores) for scores == scores.max()"
+    "rx.{0}(a, b) for a {1} b, and rx.where(rx.{0}(a, b), x, y) for jnp.where; "
+    "or rx.switch(logits, branches) for a choice of branch"
 )
-_STEP = "rx.straight_through(lambda x: x > 0, jax.nn.sigmoid)(x)"
-_CAST = (
-    "rx.take(values, position) for values[position.astype(int)], "
-    "or rx.straight_through(jnp.trunc, lambda x: x)(x)"
-)
+_EQUALITY = "rx.one_hot(scores) for scores == scores.max(), or rx.less(abs(a - b), tolerance)"
+_STEP = "rx.gate(x), which is x > 0"
+_BINS = "rx.digitize(x, edges), which is jnp.searchsorted(edges, x, side='right')"
+_ROUND = "rx.round(x), or rx.quantize(x, step, low, high) for a grid with a learned step"
+_CAST = "rx.take(values, position) for values[position.astype(int)], or rx.floor(x) or rx.round(x)"
 _OTHER = "rx.straight_through(forward, surrogate), with a smooth surrogate"
 _STOPPED = "probably meant; if not, remove it, or use rx.straight_through(forward, surrogate)"
 _RULE = "probably meant; if not, return this gradient from the rule, as with rx.custom_gradient"
 _UNKNOWN = "diagnose the function that it is given, or look at the values of jax.grad"
 
 _ROUNDING = {
-    name: (name, Kind.THRESHOLD, f"rx.straight_through(jnp.{name}, {surrogate})(x)")
-    for name, surrogate in [
-        ("round", "lambda x: x"),
-        ("floor", "lambda x: x"),
-        ("ceil", "lambda x: x"),
-        ("sign", "jnp.tanh"),
-    ]
+    "round": ("round", Kind.THRESHOLD, _ROUND),
+    **{name: (name, Kind.THRESHOLD, f"rx.{name}(x)") for name in ("floor", "ceil", "sign")},
 }
 _COMPARISONS = {
-    name: (f"comparison ({symbol})", Kind.THRESHOLD, _COMPARISON)
-    for name, symbol in {
-        **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-        **{"lt_to": "<", "le_to": "<=", "eq_to": "=="},
-    }.items()
+    name: (f"comparison ({symbol})", Kind.THRESHOLD, mend)
+    for names, symbol, mend in [
+        (["gt"], ">", _COMPARISON.format("greater", ">")),
+        (["ge"], ">=", _COMPARISON.format("greater_equal", ">=")),
+        (["lt", "lt_to"], "<", _COMPARISON.format("less", "<")),
+        (["le", "le_to"], "<=", _COMPARISON.format("less_equal", "<=")),
+        (["eq", "eq_to"], "==", _EQUALITY),
+        (["ne"], "!=", _EQUALITY),
+    ]
+    for name in names
 }
 _KNOWN = {
     "argmax": ("argmax", Kind.CHOICE, _ARGMAX),
@@ -69,6 +70,8 @@ _KNOWN = {
     "sort": ("sort indices", Kind.CHOICE, _TOP_K),
     "convert_element_type": ("cast to integer", Kind.THRESHOLD, _CAST),
     "heaviside": ("heaviside", Kind.THRESHOLD, _STEP),
+    "digitize": ("digitize", Kind.THRESHOLD, _BINS),
+    "searchsorted": ("searchsorted", Kind.THRESHOLD, _BINS),
     "stop_gradient": ("stop_gradient", Kind.MEANT, _STOPPED),
     **dict.fromkeys(CUSTOM_RULES, ("custom derivative rule", Kind.MEANT, _RULE)),
     **_ROUNDING,
@@ -88,11 +91,14 @@ def has_zero_derivative(step: Step) -> bool:
     return _name(step) in _ZERO_DERIVATIVE
 
 
+def _callers(step: Step) -> set[str | None]:
+    return {outer.params.get("name") for outer in step.ancestors()}
+
+
 def _name(step: Step) -> str:
     # Only to pass on a NaN, `jnp.heaviside` selects its input, which would look like a live path.
     if step.name == "select_n" or step.name in _COMPARISONS:
-        callers = (outer.params.get("name") for outer in step.ancestors())
-        return "heaviside" if jaxprs.HEAVISIDE in callers else step.name
+        return "heaviside" if jaxprs.HEAVISIDE in _callers(step) else step.name
     return step.name.removeprefix(jaxprs.UNKNOWN)
 
 
@@ -109,11 +115,13 @@ class Blocker:
     def at(cls, step: Step) -> Self:
         """Describes a step that blocks."""
         place = step.place
-        operation, kind, mend = _KNOWN.get(_name(step), (_name(step), Kind.THRESHOLD, _OTHER))
+        name = next((name for name in jaxprs.BINNING if name in _callers(step)), _name(step))
+        operation, kind, mend = _KNOWN.get(name, (name, Kind.THRESHOLD, _OTHER))
         if step.name == "convert_element_type" and step.outputs[0].aval.dtype == bool:
-            operation, mend = "cast to bool", _COMPARISON
+            operation, mend = "cast to bool", _STEP
         if place.sampler in _DISCRETE_SAMPLERS and kind is not Kind.MEANT:
-            operation, kind, mend = f"sampling (jax.random.{place.sampler})", Kind.CHOICE, _SAMPLE
+            operation, kind = f"sampling (jax.random.{place.sampler})", Kind.CHOICE
+            mend = _BERNOULLI if place.sampler == "bernoulli" else _SAMPLE
         # Our own functions pair each discrete step with a relaxation.
         return cls(operation, place, Kind.MEANT if place.ours else kind, mend)
 

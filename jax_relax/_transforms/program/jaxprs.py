@@ -43,6 +43,7 @@ NEED_NO_OPENING = frozenset(
 
 # The names of the jitted helpers that some of JAX's functions trace to.
 ONE_HOT, WHERE, REMAINDER, HEAVISIDE = "_one_hot", "_where", "remainder", "heaviside"
+BINNING = ("digitize", "searchsorted")
 
 # One name for what JAX's versions and flags spell differently. The capitalised ones are classes.
 _ALIASES = {

@@ -1,0 +1,58 @@
+"""A variational autoencoder of binarised digits, with 24 binary latents.
+
+Every model trains and is evaluated on hard samples. With a plain sample, the encoder receives no
+gradient from the reconstruction.
+"""
+
+import functools
+
+import common
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jax_relax as rx
+
+LATENTS = 24
+METHODS = ("no relaxation", "gumbel_softmax", "reinmax")
+
+
+def negative_elbo(params, images, key, method):
+    logits = common.mlp(params["encoder"], images)
+    probabilities = jax.nn.sigmoid(logits)
+    if method == "no relaxation":
+        code = jax.random.bernoulli(key, probabilities).astype(float)
+    else:
+        code = rx.gate(logits, method=method, key=key)
+    pixels = common.mlp(params["decoder"], code)
+    reconstruction = optax.sigmoid_binary_cross_entropy(pixels, images).sum(axis=-1)
+    entropy = optax.sigmoid_binary_cross_entropy(logits, probabilities).sum(axis=-1)
+    return jnp.mean(reconstruction + LATENTS * np.log(2) - entropy)
+
+
+def run(method, seed=0, steps=2000):
+    training, held_out = (np.float32(images > 0.5) for images, _ in common.digits(seed))
+    encoder_key, decoder_key, train_key, test_key = jax.random.split(jax.random.key(seed), 4)
+    params = {
+        "encoder": common.init_mlp(encoder_key, 64, 64, LATENTS, gain=2),
+        "decoder": common.init_mlp(decoder_key, LATENTS, 64, 64, gain=2),
+    }
+    ten_samples_each = np.tile(held_out, (10, 1))
+    return common.train(
+        functools.partial(negative_elbo, method=method),
+        params,
+        training,
+        train_key,
+        steps=steps,
+        learning_rate=3e-3,
+        evaluate=lambda params: negative_elbo(params, ten_samples_each, test_key, "no relaxation"),
+        label=method,
+    )[1]
+
+
+if __name__ == "__main__":
+    args = common.command_line(__doc__, steps=2000)
+    print("Held-out negative ELBO during training (lower is better)")
+    curves = {method: run(method, args.seed, args.steps)[1:] for method in METHODS}
+    common.save_curves(curves, "held-out negative ELBO", args.plots / "binary_vae.png")

@@ -1,0 +1,1 @@
+"""The public functions that treat each entry alone: gates, comparisons and rounding."""

@@ -1,0 +1,92 @@
+"""The bin that each entry falls in."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_relax._core import checks, rules
+from jax_relax._core.compiled import compiled
+from jax_relax._core.jax_internals import without_scan3
+from jax_relax._elementwise.comparisons import exceeds, promoted
+from jax_relax._methods.protocol import Method
+from jax_relax._selection.options import Options, logits_spec
+
+_COMPARISONS_AT_ONCE = 2**22
+
+
+def digitize(
+    x: ArrayLike,
+    edges: ArrayLike,
+    *,
+    method: str | Method = "softmax",
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    hard: bool = True,
+    key: Array | None = None,
+    forward_mode: bool = False,
+) -> Array:
+    """The bin of each entry, as in `jnp.digitize`, with a gradient for `x` and the edges.
+
+    It is `sum(greater_equal(x, edge) for edge in edges)`, and takes the time of that many
+    comparisons. A sampling method draws for each of them independently.
+
+    Args:
+        x: Real numbers of any shape.
+        edges: `[E]`, ascending. If learned edges cross, the result is that for the sorted ones.
+        method: As in `gate`.
+        temperature: As in `gate`; in the units of `x`, so choose it near the width of a bin.
+        where: As in `gate`. A masked entry is 0.
+        hard: If False, return the sum of the relaxations.
+        key: As in `gate`.
+        forward_mode: As in `gate`.
+
+    Returns:
+        The shape of `x`, with values from 0 to `E`, in float32 at least.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> print(rx.digitize(jnp.array([-1.0, 0.0, 0.7, 5.0]), jnp.array([0.0, 0.5, 1.0])))
+        [0. 1. 2. 3.]
+    """
+    x, edges = checks.check_real("x", x), _check_edges(edges)
+    options = Options.per_entry(x.shape, method, temperature, where, hard, key, forward_mode)
+    return _digitize(x, edges, options)
+
+
+def _check_edges(given: ArrayLike) -> Array:
+    edges = checks.check_real("edges", given)
+    if edges.ndim != 1:
+        raise ValueError(
+            f"edges must be 1-D, got shape {edges.shape}. For edges of each row's own, use vmap."
+        )
+    known = checks.concrete("edges", given)
+    if known is not None and np.any(known[1:] < known[:-1]):
+        raise ValueError(f"edges must be in ascending order, got {given}. Pass jnp.sort(edges).")
+    return edges
+
+
+@compiled(logits_spec)
+def _digitize(x: Array, edges: Array, options: Options) -> Array:
+    x, edges = promoted(x, edges)
+    if checks.is_float(x):
+        # Once, so that the cotangents from every chunk add up in float32.
+        x, edges = (a.astype(checks.working_dtype(a.dtype)) for a in (x, edges))
+
+    @rules.recomputed
+    def count(edges: Array, chunk: ArrayLike) -> Array:
+        key = None if options.key is None else jax.random.fold_in(options.key, chunk)
+        edges = jnp.expand_dims(edges, range(1, x.ndim + 1))
+        return exceeds(x, edges, dataclasses.replace(options, key=key), or_equal=True).sum(axis=0)
+
+    size = x.size * edges.size
+    if not isinstance(size, int) or size <= _COMPARISONS_AT_ONCE:
+        return count(edges, 0)
+    width = max(1, _COMPARISONS_AT_ONCE // x.size)
+    first, others = jnp.split(edges, [len(edges) % width or width])
+    chunks = others.reshape(-1, width), jnp.arange(len(others) // width) + 1
+    with without_scan3():
+        return lax.scan(lambda total, c: (total + count(*c), None), count(first, 0), chunks)[0]

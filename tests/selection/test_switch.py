@@ -1,0 +1,118 @@
+"""`switch` is `gather` over the results of its branches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close
+from contract import test_debugging, test_devices, test_transforms, test_values
+from contract_cases import SWITCH
+from flax import nnx
+
+import jax_relax as rx
+
+KEY, LOGITS, X = jax.random.key(3), np.float32([0.2, 0.5, -1]), oracles.normal(0, 4)
+
+
+def by_gather(logits, branches, *operands, **options):
+    results = [branch(*operands) for branch in branches]
+    return rx.gather(jax.tree.map(lambda *xs: jnp.stack(xs), *results), logits, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"hard": False}, {"method": "reinmax", "key": KEY}, {"forward_mode": True}],
+    ids=str,
+)
+def test_values_and_derivatives_with_closures_over_traced_values(options):
+    def derivatives(switch):
+        @jax.jit
+        def loss(logits, x, weight, power, key):
+            branches = [
+                lambda x, name: {name: jnp.sin(x), "n": 0},
+                lambda x, name: {name: weight * x + jax.random.normal(key, x.shape), "n": power},
+                lambda x, name: {name: jnp.abs(x) ** power, "n": 2},
+            ]
+            result = switch(logits, branches, x, "y", **options)
+            return jnp.sin(result["y"]).sum() + result["n"]
+
+        point = LOGITS, X, np.float32(1.5)
+        step = jax.value_and_grad(lambda *args: loss(*args, 3, KEY), (0, 1, 2))
+        return loss(*point, 3, KEY), jax.jvp(step, point, point)
+
+    assert_close(derivatives(rx.switch), derivatives(by_gather))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_only_the_chosen_branch_runs(wrap):
+    ran = []
+
+    def branch(n):
+        return lambda x: (jax.debug.callback(lambda: ran.append(n)), x + n)[1]
+
+    result = wrap(lambda logits: rx.switch(logits, [branch(n) for n in range(3)], X))(LOGITS)
+    jax.effects_barrier()
+    assert ran == [1]
+    assert_close(result, X + 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_masks_and_nan_without_a_gradient(wrap):
+    branches = [lambda: (1.0, 1), lambda: (jnp.nan, 2)]
+    run = wrap(lambda logits, where: rx.switch(jnp.array(logits), branches, where=jnp.array(where)))
+    np.testing.assert_array_equal(run([0.0, 9.0], [True, False]), (1, 1))
+    np.testing.assert_array_equal(run([0.0, 9.0], [False, False]), (0, 0))
+    np.testing.assert_array_equal(run([np.nan, 9.0], [True, True]), (np.nan, 0))
+
+
+def test_modules_as_branches_are_read_anew_and_trained():
+    layers = nnx.List([nnx.Linear(4, 2, rngs=nnx.Rngs(seed)) for seed in range(3)])
+    before = rx.switch(LOGITS, layers, X)
+    layers[1].bias[...] += 1
+    assert_close(rx.switch(LOGITS, layers, X), before + 1)
+    gradients = nnx.jit(nnx.grad(lambda layers: rx.switch(LOGITS, layers, X).sum()))(layers)
+    assert [float(gradients[n].bias[0]) for n in range(3)] == [0, 1, 0]
+
+
+@pytest.mark.xdist_group("switch")
+@pytest.mark.parametrize(
+    "check",
+    [
+        test_values.test_what_a_masked_slot_holds_changes_nothing,
+        test_values.test_an_unmasked_nan_spoils_its_own_row_alone,
+        test_transforms.test_mapping_over_any_argument_matches_a_loop,
+        test_transforms.test_scan_checkpoint_and_forward_mode_agree,
+        test_transforms.test_the_default_is_a_custom_vjp,
+        test_devices.test_pmap_and_shard_map_with_replicated_parameters,
+        test_debugging.test_no_key_is_used_twice,
+    ],
+    ids=lambda check: check.__name__,
+)
+def test_contract(check, strict):
+    check(SWITCH)
+
+
+def test_a_constant_branch_beside_one_that_varies_by_device():
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    choose = jax.shard_map(
+        lambda x: rx.switch(LOGITS[:2], [lambda: jnp.zeros(1), lambda: 2 * x]),
+        mesh=mesh,
+        out_specs=jax.P("x"),
+    )
+    assert_close(jax.jit(choose)(jax.device_put(X, jax.NamedSharding(mesh, jax.P("x")))), 2 * X)
+
+
+@pytest.mark.parametrize(
+    ("logits", "branches", "message"),
+    [
+        (np.zeros((5, 2)), [jnp.sin, jnp.cos], "use vmap"),
+        (np.zeros(3), [jnp.sin, jnp.cos], "each of the 2 branches"),
+        (1, [jnp.sin, jnp.cos], "jax.lax.switch"),
+        (np.zeros(2), [1.0, 2.0], "sequence of functions"),
+        (np.zeros(2), [jnp.sin, jnp.sum], r"branch 1 returns float32\[\]"),
+    ],
+)
+def test_bad_arguments_are_named(logits, branches, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        rx.switch(logits, branches, X)
