@@ -24,6 +24,11 @@ from jax_relax._methods.protocol import Method
 from jax_relax._methods.reinmax import ReinMax
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
+from jax_relax._order.match import match
+from jax_relax._order.quantile import median, quantile
+from jax_relax._order.rank import rank
+from jax_relax._order.solver import through_solver
+from jax_relax._order.sort import permutation_matrix, sort, sort_by
 from jax_relax._selection.argmax import argmax, argmin
 from jax_relax._selection.concrete import gumbel_softmax_log_prob, log_gumbel_softmax
 from jax_relax._selection.gather import gather
@@ -74,16 +79,24 @@ __all__ = [
     "less_equal",
     "log_gumbel_softmax",
     "lookup",
+    "match",
+    "median",
     "one_hot",
+    "permutation_matrix",
+    "quantile",
     "quantize",
+    "rank",
     "relax",
     "round",
     "sign",
     "softmax",
+    "sort",
+    "sort_by",
     "sparsemax",
     "sparsemax_loss",
     "straight_through",
     "switch",
     "take",
+    "through_solver",
     "where",
 ]

@@ -171,11 +171,40 @@ def _switch(x, v, where=KEEP_ALL, **options):
     return jax.vmap(row)(x, v, where)
 
 
+def _sort_by(x, v, **options):
+    return rx.sort_by(v, x, batch_dims=1, **options)
+
+
+def _ranks_and_medians(x, v, *, hard, key, **options):
+    median = rx.median(x, keepdims=True, hard=hard, **options)
+    return median + rx.rank(x, hard=hard, **options).astype(x.dtype)
+
+
+def _match(x, v, where=True, **options):
+    """Each row is a matrix of 2 x 4 pairs."""
+    where = jnp.broadcast_to(where, x.shape).reshape(len(x), 2, 4)
+    return rx.match(x.reshape(len(x), 2, 4), where=where, **options).reshape(x.shape)
+
+
 def _gate(x, v, **options):
     return rx.gate(x, **options)
 
 
 GATES = _cases_of("gate", _gate, itertools.product(METHODS, (True, False)))
+SORTS = _cases_of(
+    "sort_by",
+    _sort_by,
+    itertools.product(
+        ["softmax", "gumbel_softmax", "entmax15", "perturbed", "user"], (True, False)
+    ),
+)
+ORDER = [
+    Case("sort_by", _sort_by, "gumbel_softmax"),
+    Case("sort_by", _sort_by, "sparsemax", True),
+    Case("ranks", _ranks_and_medians, "softmax", True),
+    Case("match", _match, "softmax", True),
+]
+SOFT_MATCH = Case("match", _match, "gumbel_softmax")
 SWITCH = Case("switch", _switch, "gumbel_softmax", True)
 
 SIMPLEX_MAPS = [

@@ -11,8 +11,8 @@ import pytest
 import jax_relax as rx
 
 MODULES = ["jax_relax", "jax_relax.nnx", "jax_relax.linen"]
-LAYERS = ["_core", "_kernels", "_methods", "_selection", "_elementwise", "_attention"]
-LAYERS += ["_transforms", "_layers", "linen", "nnx"]
+LAYERS = ["_core", "_kernels", "_methods", "_selection", "_elementwise", "_order"]
+LAYERS += ["_attention", "_transforms", "_layers", "linen", "nnx"]
 PACKAGE = Path(rx.__file__).parent
 
 pytestmark = pytest.mark.every_case

@@ -1,6 +1,7 @@
 """What the functions need from JAX beyond its public API. The transforms' part is in `jaxprs.py`.
 
-If JAX drops a flag or an attribute that is read here, results stay right, and take more memory.
+If JAX drops a flag or an attribute that is read here, a call may raise or take more memory, but
+its result stays right.
 """
 
 import contextlib
@@ -19,7 +20,16 @@ def can_transpose_checkpoints() -> bool:
 
 def without_scan3() -> contextlib.AbstractContextManager[Any]:
     """For tracing a loop. Under `jax_scan3`, a scan has no gradient or vmap in jax 0.10 to 0.12."""
-    flag = getattr(jax.config, "_value_holders", {}).get("jax_scan3")
+    return _turned_off("jax_scan3")
+
+
+def without_vma_check() -> contextlib.AbstractContextManager[Any]:
+    """For tracing a loop whose carry does not say which axes of `shard_map` it varies over."""
+    return _turned_off("check_vma")
+
+
+def _turned_off(name: str) -> contextlib.AbstractContextManager[Any]:
+    flag = getattr(jax.config, "_value_holders", {}).get(name)
     return contextlib.nullcontext() if flag is None else flag(False)
 
 
@@ -29,16 +39,16 @@ def is_mapped_directly(x: Any) -> bool:
     return is_mapped and getattr(x, "_trace", None) is find_top_trace(())
 
 
-def without_closure(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
+def without_closure(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
     """The function as a pytree of the arrays that it closes over, and its result's shapes.
 
     `jax.closure_convert` would leave traced integers and keys inside.
     """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
 
-    def run(*arrays: Any) -> Any:
-        results = jax.core.eval_jaxpr(jaxpr, arrays)
+    def run(closure: list[Any], *args: Any) -> Any:
+        results = jax.core.eval_jaxpr(jaxpr, closure, *args)
         return jax.tree.unflatten(structure, map(jnp.asarray, results))
 
-    return jax.tree_util.Partial(run, *traced.consts), shapes
+    return jax.tree_util.Partial(run, list(traced.consts)), shapes

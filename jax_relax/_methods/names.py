@@ -41,3 +41,15 @@ def as_method(method: str | Method) -> Method:
             "Decorate it with @dataclasses.dataclass(frozen=True)."
         )
     return method
+
+
+def check_softmax(function: str, method: Method, alternative: str) -> None:
+    """For a function whose relaxation is defined under softmax alone, with or without noise."""
+    inner = method._after_noise()
+    if type(inner) is not Softmax:
+        name = next((n for n, m in METHODS.items() if type(m.checked()) is type(inner)), None)
+        given = type(inner).__name__.strip("_") + (f" ({name!r})" if name else "")
+        raise ValueError(
+            f"{function} has no meaning for {given}. Pass method='softmax' or 'gumbel_softmax', "
+            f"or use {alternative}."
+        )

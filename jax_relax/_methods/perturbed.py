@@ -79,7 +79,7 @@ class _PerturbedMap(maps.Map):
         scores = logits.scores(pivot)
 
         def sample(key: Array) -> Array:
-            return _winners(scores + self._draw(key, scores)[0], logits)
+            return _winners(scores + draw_noise(self.noise, key, scores)[0], logits)
 
         return logits.guard(sample_mean(sample, self.key, self.num_samples), pivot)
 
@@ -88,7 +88,7 @@ class _PerturbedMap(maps.Map):
         baseline = _winners(scores, logits)
 
         def sample(key: Array) -> Array:
-            noise, log_density_slope = self._draw(key, scores)
+            noise, log_density_slope = draw_noise(self.noise, key, scores)
             change = _winners(scores + noise, logits) - baseline
             # As in the other methods, a class with no part in the result ignores its cotangent.
             gain = row_sum(change * jnp.where(change != 0, cotangent, 0), logits.axis)
@@ -98,13 +98,14 @@ class _PerturbedMap(maps.Map):
         d_scores = jnp.where(jnp.abs(scores) < _NOISE_REACH, d_scores, 0)
         return maps.Cotangents(*logits.pull_scores(d_scores, pivot))
 
-    def _draw(self, key: Array, like: Array) -> tuple[Array, Array]:
-        """Noise, and the slope of its negative log-density there."""
-        if self.noise == "normal":
-            noise = jax.random.normal(key, like.shape, like.dtype)
-            return noise, noise
-        noise = jax.random.gumbel(key, like.shape, like.dtype)
-        return noise, -jnp.expm1(-noise)
+
+def draw_noise(kind: str, key: Array, like: Array) -> tuple[Array, Array]:
+    """Normal or Gumbel noise, and the slope of its negative log-density there."""
+    if kind == "normal":
+        noise = jax.random.normal(key, like.shape, like.dtype)
+        return noise, noise
+    noise = jax.random.gumbel(key, like.shape, like.dtype)
+    return noise, -jnp.expm1(-noise)
 
 
 def _winners(scores: Array, logits: Logits) -> Array:

@@ -9,17 +9,22 @@ from jax_relax._core.rows import as_rows
 from jax_relax._methods.protocol import Method
 
 
-def add_noise(method: Method, logits: Logits, key: Array | None) -> Logits:
-    """The logits with the method's noise, if it has any."""
+def noise(method: Method, logits: Logits, key: Array | None) -> Array | None:
+    """The noise that the method adds to the logits, if it has any."""
     if type(method).logit_noise is Method.logit_noise:
-        return logits
-    pivot = logits.pivot()
-    noise = _classes_last(method, logits).logit_noise(as_rows(logits, pivot, key))
-    if noise is None:
+        return None
+    drawn = _classes_last(method, logits).logit_noise(as_rows(logits, logits.pivot(), key))
+    return None if drawn is None else _classes_back(drawn, logits)
+
+
+def add_noise(method: Method, logits: Logits, key: Array | None) -> Logits:
+    """The logits with that noise."""
+    drawn = noise(method, logits, key)
+    if drawn is None:
         return logits
     # Centred first, or a large offset would swallow the noise. A masked row stays masked.
-    gaps = logits.gaps(jnp.where(pivot == -jnp.inf, 0, pivot))
-    return logits.with_values(gaps + _classes_back(noise, logits))
+    pivot = logits.pivot()
+    return logits.with_values(logits.gaps(jnp.where(pivot == -jnp.inf, 0, pivot)) + drawn)
 
 
 def choose(method: Method, logits: Logits, pivot: Array, key: Array | None) -> Array:

@@ -56,8 +56,8 @@ BLOCKERS = [
     ("argmax", "rx.gather", lambda s, u: u[jnp.argmax(s)]),
     ("argmin", "rx.argmin", lambda s, u: u * s.argmin()),
     ("top_k indices", "rx.gather_top_k", lambda s, u: u[lax.top_k(s, 2)[1]]),
-    ("sort indices", "rx.gather_top_k", lambda s, u: u[jnp.argsort(s)[:2]]),
-    ("sort indices", "rx.k_hot", lambda s, u: lax.sort_key_val(s, u)[1][:2]),
+    ("sort indices", "rx.sort_by", lambda s, u: u[jnp.argsort(s)[:2]]),
+    ("sort indices", "rx.rank", lambda s, u: lax.sort_key_val(s, u)[1][:2]),
     ("sampling (jax.random.categorical)", "gumbel", lambda s, u: u[jax.random.categorical(KEY, s)]),
     (
         "sampling (jax.random.bernoulli)",
@@ -95,6 +95,15 @@ def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
     assert mend in blocker.mend
 
 
+def test_a_callback_cannot_be_differentiated():
+    def solved(s):
+        return jax.pure_callback(np.sign, s, s)
+
+    report = diagnose(lambda s, u: u * solved(s))
+    assert report.cut_off == ["['s']"] and "rx.through_solver" in str(report)
+    assert not diagnose(lambda s, u: u * rx.through_solver(solved)(s)).cut_off
+
+
 STEPS = {
     "gate": lambda s, u: u * rx.gate(s),
     "sampled gate": lambda s, u: u * rx.gate(s, method="reinmax", key=KEY),
@@ -105,6 +114,10 @@ STEPS = {
     "switch": lambda s, u: rx.switch(s[:2], [lambda: u, lambda: 2 * u]),
     "rounding": lambda s, u: rx.round(s) * rx.floor(u) + rx.ceil(s),
     "quantize": lambda s, u: rx.quantize(s, jnp.exp(u), -1, 1, key=KEY),
+    "sort_by": lambda s, u: rx.sort_by(u, s, hard=True),
+    "rank and median": lambda s, u: rx.rank(s, hard=True) * rx.median(u, method="sparsemax"),
+    "match": lambda s, u: rx.match(jnp.outer(s, u))[0, :2],
+    "solver": lambda s, u: u * rx.through_solver(lambda s: s == s.max(), step=3)(s),
     "hard_concrete": lambda s, u: rx.hard_concrete(KEY, s) + rx.hard_concrete_l0(u),
 }
 

@@ -27,6 +27,14 @@ _ARGMIN = (
     "or wrap the function in rx.relax"
 )
 _TOP_K = "rx.gather_top_k(values, scores, k) for values[indices], or rx.k_hot(scores, k)"
+_SORT = (
+    "rx.sort_by(values, scores) for values[argsort(scores)], rx.rank(scores) for ranks, or "
+    "rx.gather_top_k(values, scores, k) for the first few"
+)
+_CALLBACK = (
+    "JAX cannot differentiate it; wrap a solver in rx.through_solver, and give anything else a "
+    "rule with rx.custom_gradient"
+)
 _SAMPLE = (
     "rx.gumbel_softmax(key, logits, hard=True) for a one-hot, or "
     "rx.gather(values, logits, method='gumbel_softmax', key=key) for values[sample]"
@@ -62,12 +70,14 @@ _COMPARISONS = {
     ]
     for name in names
 }
+_CALLBACKS = ("pure_callback", "io_callback")
 _KNOWN = {
     "argmax": ("argmax", Kind.CHOICE, _ARGMAX),
     "argmin": ("argmin", Kind.CHOICE, _ARGMIN),
     "top_k": ("top_k indices", Kind.CHOICE, _TOP_K),
     "approx_top_k": ("top_k indices", Kind.CHOICE, _TOP_K),
-    "sort": ("sort indices", Kind.CHOICE, _TOP_K),
+    "sort": ("sort indices", Kind.CHOICE, _SORT),
+    **{name: (name, Kind.CHOICE, _CALLBACK) for name in _CALLBACKS},
     "convert_element_type": ("cast to integer", Kind.THRESHOLD, _CAST),
     "heaviside": ("heaviside", Kind.THRESHOLD, _STEP),
     "digitize": ("digitize", Kind.THRESHOLD, _BINS),
@@ -83,7 +93,9 @@ _DISCRETE_SAMPLERS = frozenset(
 )
 
 # These return floats. Any other primitive blocks a gradient by returning integers or booleans.
-_ZERO_DERIVATIVE = frozenset({*_ROUNDING, "heaviside", "stop_gradient", "bitcast_convert_type"})
+_ZERO_DERIVATIVE = frozenset(
+    {*_ROUNDING, *_CALLBACKS, "heaviside", "stop_gradient", "bitcast_convert_type"}
+)
 
 
 def has_zero_derivative(step: Step) -> bool:

@@ -1,0 +1,1 @@
+"""The public functions that put items in order, match them, or wrap a solver."""

@@ -1,0 +1,145 @@
+"""Runs a method on the scores up to their hard order: the step that the order functions share."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_relax._core import rules
+from jax_relax._core.axes import ClassAxes
+from jax_relax._core.checks import is_float, is_positive
+from jax_relax._core.logits import nan_where
+from jax_relax._core.reductions import class_ids
+from jax_relax._methods.gumbel import Gumbel
+from jax_relax._methods.protocol import Method
+from jax_relax._order.laplace import Line
+from jax_relax._selection import hooks
+from jax_relax._selection.choice import Outcome
+from jax_relax._selection.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Ordering:
+    """Items `[..., N]` in their hard order. A slot is a place in that order.
+
+    Attributes:
+        method: The one that gives the weights, once any noise is added.
+        items: The items as points, still in the caller's order.
+        order: The item in each slot. Masked items come last.
+        count: `[..., 1]`, the number of unmasked items.
+        temperature: `[..., 1]`, NaN in the rows that are invalid.
+        options: Laid out for items on the last axis.
+    """
+
+    method: Method
+    items: Line
+    order: Array
+    count: Array
+    temperature: Array
+    options: Options
+
+    @classmethod
+    def make(cls, scores: Array, options: Options, *, descending: bool) -> Self:
+        """Adds the method's noise, and sorts stably along the last axis."""
+        logits = options.logits(scores)
+        method = options.per_row(options.method, logits.dtype)
+        noise = hooks.noise(method, logits, options.key)
+        keep = jnp.ones((1,) * scores.ndim, bool) if logits.keep is None else logits.keep
+        keep = jnp.broadcast_to(keep, (*keep.shape[:-1], scores.shape[-1]))
+
+        x = logits.values.astype(logits.dtype)
+        invalid = (keep & jnp.isnan(x)).any(axis=-1, keepdims=True)
+        temperature = logits.temperature + nan_where(invalid, x.dtype)
+        sign = -1 if descending else 1
+        x = rules.select(keep & ~jnp.isnan(x), sign * x, jnp.inf)
+        residues = None
+        if noise is not None:
+            x, residues = _with_residues(x, sign * noise)
+
+        if residues is not None:
+            keys = [_sort_key(x, keep), _sort_key(residues, keep)]
+        elif is_float(scores):
+            keys = [_sort_key(x, keep)]
+        else:
+            keys = jnp.broadcast_arrays(
+                ~keep, jnp.where(keep, ~scores if descending else scores, False)
+            )
+        ids = jnp.broadcast_to(class_ids(x), x.shape)
+        order = lax.sort((*keys, ids), num_keys=len(keys), is_stable=True)[-1]
+
+        end = jnp.finfo(x.dtype).max
+        positions = jnp.where(jnp.isinf(x), jnp.where(x > 0, end, -end), x / 2)
+        items = Line(positions, None if residues is None else residues / 2, 2 / temperature)
+        count = keep.sum(axis=-1, keepdims=True, dtype=jnp.int32)
+        return cls(method._after_noise(), items, order, count, temperature, options)
+
+    @property
+    def slots(self) -> Array:
+        """0 to `N - 1`, broadcastable to the items."""
+        return class_ids(self.order)
+
+    def slot_of_items(self) -> Array:
+        """The inverse of `order`."""
+        slots = jnp.broadcast_to(self.slots, self.order.shape)
+        return jnp.put_along_axis(jnp.zeros_like(self.order), self.order, slots, -1, inplace=False)
+
+    def line(self, items: Array) -> Line:
+        """The points of these items."""
+        positions, residues, rate = self.items
+        return Line(at(positions, items), None if residues is None else at(residues, items), rate)
+
+    def outcome(self, slots: Array) -> Outcome:
+        """The item in each of these slots, with a last axis of size 1 as in a choice."""
+        invalid = ~is_positive(self.temperature)
+        chosen = at(self.order, slots)
+        parts = chosen, (slots >= self.count) & ~invalid, invalid
+        return Outcome(*(part[..., None] for part in parts))
+
+
+def at(x: Array, index: Array) -> Array:
+    """`x` `[..., N]` at `index` `[..., K]`."""
+    return jnp.take_along_axis(x, index, axis=-1, mode="clip")
+
+
+def items_last(x: Array, options: Options) -> tuple[Array, Options]:
+    """The array and its options, with the axes to be ordered merged into the last one."""
+    axes = options.axes
+
+    def last(x: Any) -> Array:
+        return jnp.moveaxis(axes.merge(jnp.asarray(x)), axes.axis, -1)
+
+    x, moved = jax.tree.map(last, (x, dataclasses.replace(options, key=None)))
+    return x, dataclasses.replace(moved, key=options.key, axes=ClassAxes.of(x.shape, -1))
+
+
+def items_back(x: Array, axes: ClassAxes) -> Array:
+    """The inverse of `items_last`."""
+    return axes.split(jnp.moveaxis(x, -1, axes.axis))
+
+
+def check_orders(function: str, method: Method) -> None:
+    """Refuses a method that picks one item in a way of its own."""
+    inner = method.base if type(method).choose is Gumbel.choose else method  # type: ignore[attr-defined]
+    if type(inner).choose is not Method.choose:
+        raise ValueError(
+            f"{type(inner).__name__} draws a single class, so {function} has no meaning for it. "
+            "Use method='gumbel_softmax' for a sampled order."
+        )
+
+
+def _with_residues(x: Array, noise: Array) -> tuple[Array, Array]:
+    """`x + noise` in two floats, so that large scores do not swallow their noise."""
+    total = x + noise
+    finite = jnp.isfinite(total)
+    kept = jnp.where(finite, total, 0) - jnp.where(finite, x, 0)
+    return total, lax.stop_gradient(noise - kept)
+
+
+def _sort_key(x: Array, keep: Array) -> Array:
+    """Integers in the order of the floats, which XLA sorts faster. Masked items come last."""
+    integer = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
+    magnitude = lax.bitcast_convert_type(jnp.abs(lax.stop_gradient(x)), integer.dtype)
+    signed = jnp.where(x > 0, magnitude, jnp.where(x < 0, -magnitude, 0))
+    return jnp.where(keep, signed, integer.max)

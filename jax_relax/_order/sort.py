@@ -1,0 +1,211 @@
+"""Sorting, as products with the SoftSort matrix."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jax_relax._core.checks import check_flag, check_real, result_dtype, working_dtype
+from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._methods.protocol import Method
+from jax_relax._methods.softmax import Softmax
+from jax_relax._order.matrix_rows import choices, read_slots
+from jax_relax._order.ordering import Ordering, at, check_orders, items_back, items_last
+from jax_relax._order.running_means import cluster_centre, read_sorted, row_centre
+from jax_relax._selection.gather import check_batch
+from jax_relax._selection.options import Options, logits_spec
+from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
+
+
+def sort(
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    descending: bool = False,
+    method: str | Method = "softmax",
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    hard: bool = False,
+    key: Array | None = None,
+    forward_mode: bool = False,
+) -> Array:
+    """`jnp.sort`, smoothed: each slot is a mean of the entries near the one that belongs there.
+
+    It is `permutation_matrix(x, ...) @ x`. Under softmax, with or without Gumbel noise, it takes
+    O(N log N) time and linear memory; other methods take O(N ** 2) time. Smoothing pulls the
+    extremes inwards, so set the temperature near the gaps that you want to resolve.
+
+    Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
+
+    Args:
+        x: Real numbers of any shape. Infinities are values, and an unmasked NaN makes its row NaN.
+        axis: The axis to sort along.
+        descending: Put the largest first.
+        method: As in `one_hot`. `Gumbel` samples an order. `Categorical`, `ReinMax` and
+            `GumbelRao` draw a single class, and are refused.
+        temperature: As in `one_hot`; in the units of `x`.
+        where: A mask that broadcasts to `x`; True keeps. Masked entries go last, as zeros.
+        hard: If True, the value is exactly that of `jnp.sort`.
+        key: As in `one_hot`.
+        forward_mode: As in `one_hot`.
+
+    Returns:
+        The shape and dtype of `x`; float32 for integers.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> x = jnp.array([3.0, 0.0, 2.5])
+        >>> print(rx.sort(x, hard=True), rx.sort(x, method="sparsemax"))
+        [0.  2.5 3. ] [0.    2.625 2.875]
+    """
+    x = check_real("x", x)
+    options = Options.check(x.shape, axis, method, temperature, where, hard, key, forward_mode)
+    check_orders("sort", options.method)
+    return _sort(x, options, descending=check_flag("descending", descending))
+
+
+def sort_by(
+    values: PyTree,
+    scores: ArrayLike,
+    *,
+    descending: bool = False,
+    batch_dims: int | None = None,
+    method: str | Method = "softmax",
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    hard: bool = False,
+    key: Array | None = None,
+    forward_mode: bool = False,
+) -> PyTree:
+    """`values[argsort(scores)]`, with a gradient for the scores as well as the values.
+
+    It is `permutation_matrix(scores, ...) @ values`, at the cost of `sort`.
+
+    Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
+
+    Args:
+        values: An array `[*batch, N, *features]`, or a pytree of them. Masked rows may hold NaN.
+        scores: `[*batch, *queries, N]`.
+        descending: Put the highest score first.
+        batch_dims: As in `gather`.
+        method: As in `sort`.
+        temperature: As in `sort`.
+        where: As in `gather`. Masked items go last, as zeros.
+        hard: If True, the value is exactly the rows in the order of a stable sort.
+        key: As in `one_hot`.
+        forward_mode: As in `one_hot`.
+
+    Returns:
+        `[*batch, *queries, N, *features]` for each leaf, with dtypes as in `gather`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_relax as rx
+        >>> values, scores = jnp.array([10.0, 30.0]), jnp.zeros(2)
+        >>> print(rx.sort_by(values, scores), rx.sort_by(values, scores, hard=True))
+        [20. 20.] [10. 30.]
+        >>> print(jax.grad(lambda s: rx.sort_by(values, s)[0])(scores))
+        [ 5. -5.]
+    """
+    values, scores = check_values(values), check_real("scores", scores)
+    options = Options.check(scores.shape, -1, method, temperature, where, hard, key, forward_mode)
+    check_orders("sort_by", options.method)
+    batch_dims = check_batch(batch_dims, values, options)
+    descending = check_flag("descending", descending)
+    return _sort_by(values, scores, options, descending=descending, batch_dims=batch_dims)
+
+
+def permutation_matrix(
+    scores: ArrayLike,
+    *,
+    descending: bool = False,
+    method: str | Method = "softmax",
+    temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
+    hard: bool = False,
+    key: Array | None = None,
+    forward_mode: bool = False,
+) -> Array:
+    """The matrix that sorts, smoothed: row `i` weighs the items by how near they are to slot `i`.
+
+    Row `i` is `method(-|sorted[i] - scores| / temperature)`. Rows sum to 1; columns need not.
+
+    Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
+
+    Args:
+        scores: `[..., N]`.
+        descending: Put the highest score first.
+        method: As in `sort`.
+        temperature: As in `sort`.
+        where: A mask that broadcasts to the scores. Masked items have zero columns, and leave the
+            last rows zero.
+        hard: If True, the value is `one_hot(argsort(scores))`.
+        key: As in `one_hot`.
+        forward_mode: As in `one_hot`.
+
+    Returns:
+        `[..., N, N]`, indexed by position and then item, in the dtype of `scores`; float32 for
+        integers.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> print(rx.permutation_matrix(jnp.array([0.5, 0.0]), method="sparsemax"))
+        [[0.25 0.75]
+         [0.75 0.25]]
+    """
+    scores = check_real("scores", scores)
+    options = Options.check(scores.shape, -1, method, temperature, where, hard, key, forward_mode)
+    check_orders("permutation_matrix", options.method)
+    return _matrix(scores, options, descending=check_flag("descending", descending))
+
+
+def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> Array:
+    """Floats `[..., N]` in their own order: at `slots` `[..., S]`, or at all of them."""
+    # A weight of 0 would turn an infinity into NaN, so those are put back afterwards.
+    finite = jnp.where(jnp.isinf(x), 0, x)
+    outcome = ordering.outcome(ordering.slots if slots is None else slots)
+    if type(ordering.method) is Softmax:
+        centre = cluster_centre if ordering.items.residues is None else row_centre
+        result = read_sorted(finite[..., None], ordering, centre)[..., 0]
+        result = result if slots is None else at(result, slots)
+    else:
+        result = read_slots(
+            finite, ordering, ordering.slots if slots is None else slots, x.ndim - 1
+        )
+    exact = at(x, outcome.chosen[..., 0])
+    return jnp.where(
+        jnp.isinf(exact) & ~(outcome.exhausted | outcome.invalid)[..., 0], exact, result
+    )
+
+
+@compiled(logits_spec, static=("descending",))
+def _sort(x: Array, options: Options, *, descending: bool) -> Array:
+    rows, per_row = items_last(x.astype(working_dtype(x.dtype)), options)
+    result = sorted_values(rows, Ordering.make(rows, per_row, descending=descending))
+    return items_back(result, options.axes).astype(result_dtype(x))
+
+
+def _sort_by_specs(
+    values: PyTree, scores: Array, _: Options, *, descending: bool, batch_dims: int
+) -> PyTree:
+    return table_specs(values, spec_of(scores), batch_dims)
+
+
+@compiled(_sort_by_specs, static=("descending", "batch_dims"))
+def _sort_by(
+    values: PyTree, scores: Array, options: Options, *, descending: bool, batch_dims: int
+) -> PyTree:
+    ordering = Ordering.make(scores, options, descending=descending)
+    if type(ordering.method) is Softmax:
+        return map_tables(lambda table: read_sorted(table, ordering), values, batch_dims)
+    return read_slots(values, ordering, ordering.slots, batch_dims)
+
+
+def _matrix_spec(scores: Array, _: Options, *, descending: bool) -> PartitionSpec:
+    return PartitionSpec(*spec_of(scores), None)
+
+
+@compiled(_matrix_spec, static=("descending",))
+def _matrix(scores: Array, options: Options, *, descending: bool) -> Array:
+    ordering = Ordering.make(scores, options, descending=descending)
+    weights = choices(ordering, ordering.slots, ordering.slot_of_items()).weights()
+    return weights.astype(result_dtype(scores))

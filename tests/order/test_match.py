@@ -1,0 +1,146 @@
+"""`match`, against SciPy's assignment solver and plain Sinkhorn sweeps in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close
+from contract import test_derivatives, test_values
+from contract_cases import ORDER, SOFT_MATCH, over
+from scipy.optimize import linear_sum_assignment
+from scipy.special import logsumexp
+
+import jax_relax as rx
+
+KEY = jax.random.key(0)
+
+
+def on_unpadded(solve, scores, where):
+    result = np.zeros(scores.shape)
+    live = np.ix_(where.any(axis=1), where.any(axis=0))
+    if where.any():
+        result[live] = solve(np.where(where, np.float64(scores), -np.inf)[live])
+    return result
+
+
+def by_scipy(scores):
+    try:
+        rows, columns = linear_sum_assignment(scores, maximize=True)
+    except ValueError:
+        return np.nan
+    result = np.zeros(scores.shape)
+    result[rows, columns] = 1
+    return result
+
+
+def by_sweeps(scores):
+    (height, width), size = scores.shape, max(scores.shape)
+    plan = np.exp(np.pad(scores, [(0, size - height), (0, size - width)]))
+    for _ in range(3000):
+        plan /= plan.sum(axis=0)
+        plan /= plan.sum(axis=1, keepdims=True)
+    return plan[:height, :width]
+
+
+def padded_masks(count, shape, density):
+    rng = np.random.default_rng(0)
+    live = (rng.random((count, shape[0], 1)) < 0.8) & (rng.random((count, 1, shape[1])) < 0.7)
+    return live & (rng.random((count, *shape)) < density)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (4, 6), (6, 3)], ids=str)
+def test_hard_is_scipys_assignment_and_nan_when_there_is_none(shape):
+    where = np.concatenate([padded_masks(150, shape, density) for density in (1, 0.35)])
+    scores = 100 + oracles.normal(0, *where.shape)
+    expected = np.stack([on_unpadded(by_scipy, *pair) for pair in zip(scores, where, strict=True)])
+    infeasible = np.isnan(expected).any(axis=(1, 2))
+    expected[infeasible] = np.nan
+    assert 0 < infeasible.sum() < 100
+    np.testing.assert_array_equal(rx.match(np.where(where, scores, np.nan), where=where), expected)
+    soft = rx.match(scores, where=where, hard=False)
+    assert np.array_equal(np.isnan(soft), np.isnan(expected))
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (4, 6), (6, 3)], ids=str)
+def test_soft_is_sinkhorn_of_the_scores_padded_with_zeros(shape):
+    where, temperature = padded_masks(8, shape, 1), np.linspace(0.5, 3, 8)[:, None, None]
+    where[0] = np.arange(where[0].size).reshape(shape) % 7 > 0
+    scores = oracles.normal(0, *where.shape)
+    expected = [
+        on_unpadded(by_sweeps, *pair) for pair in zip(scores / temperature, where, strict=True)
+    ]
+    actual = rx.match(scores, where=where, temperature=temperature, hard=False)
+    assert np.abs(np.asarray(actual) - expected).sum(axis=-1).max() <= 1e-5
+
+
+def test_the_float32_gradient_matches_finite_differences_and_hard_shares_it():
+    scores, cotangent, direction = oracles.normal(0, 3, 4, 6)
+
+    def along(step):
+        return np.vdot(by_sweeps((np.float64(scores) + step * direction) / (0.5 + step)), cotangent)
+
+    for hard in False, True:
+        _, pullback = jax.vjp(lambda s, t, h=hard: rx.match(s, temperature=t, hard=h), scores, 0.5)
+        by_score, by_temperature = pullback(cotangent)
+        slope = np.vdot(by_score, direction) + float(by_temperature)
+        assert_close(slope, (along(np.float64(1e-6)) - along(np.float64(-1e-6))) / 2e-6, 1e-4)
+
+
+def test_second_derivatives_match_finite_differences(float64):
+    test_derivatives.test_soft_derivatives_match_finite_differences(SOFT_MATCH, float64)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("shape", [(40, 40), (30, 50)], ids=str)
+def test_cold_and_awkward_problems_converge(shape):
+    z, (a, b) = oracles.normal(0, *shape), (oracles.normal(n, n) for n in shape)
+    unlikely = (oracles.normal(1, *shape) > 0) & ~np.eye(*shape, dtype=bool)
+    problems = [1e4 * z, 1e30 * z, 1e3 * np.outer(a, b), 100 * np.round(z), z + 12 * np.eye(*shape)]
+    problems += [np.where(np.tri(*shape), z, -np.inf), np.where(unlikely, -1e9, z)]
+    plans, pullback = jax.vjp(lambda s: rx.match(s, hard=False), np.float32(problems))
+    assert np.isfinite(pullback(plans * np.float32(z)[None])).all()
+    plans = np.float64(plans)
+    assert_close(plans.sum(axis=2), np.ones((7, shape[0])), 1e-6)
+    assert plans.sum(axis=1).max() <= 1 + 1e-5
+    assert_close(plans[1], by_scipy(z))
+    assert_close(plans[-1], by_sweeps(np.float64(problems[-1])))
+
+
+@over([ORDER[-1], SOFT_MATCH])
+def test_the_contracts_edge_cases(case):
+    test_values.test_extreme_logits_and_temperatures_stay_finite(case)
+    test_values.test_what_a_masked_slot_holds_changes_nothing(case)
+    test_values.test_a_fully_masked_row_gives_zeros_and_no_gradient(case)
+    test_values.test_an_unmasked_nan_spoils_its_own_row_alone(case)
+    test_values.test_a_traced_invalid_temperature_gives_nan(case)
+
+
+def test_ties_infinities_and_integers():
+    assert_close(rx.match(np.zeros((3, 4), int)), np.eye(3, 4), 0)
+    scores = np.float32([[9, np.inf, 0], [0, 9, 0], [0, 0, 1]])
+    assert_close(rx.match(scores), np.eye(3)[[1, 0, 2]], 0)
+    share = np.exp(0.5 - logsumexp([0, 0.5]))
+    assert_close(
+        rx.match(scores, hard=False), [[0, 1, 0], [share, 0, 1 - share], [1 - share, 0, share]]
+    )
+
+
+def test_gumbel_sinkhorn_perturbs_every_score():
+    scores = oracles.normal(0, 5, 3, 3)
+    for hard in False, True:
+        expected = rx.match(scores + jax.random.gumbel(KEY, scores.shape), hard=hard)
+        assert_close(rx.match(scores, method="gumbel_softmax", key=KEY, hard=hard), expected)
+
+
+def test_the_backward_pass_keeps_no_iterations():
+    scores = oracles.normal(0, 30, 30)
+    _, pullback = jax.vjp(lambda s: rx.match(s, temperature=1e-3), scores)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) < 6 * scores.nbytes
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match=r"match has no meaning for Sparsemax.*through_solver"):
+        rx.match(jnp.zeros((2, 2)), method="sparsemax")
+    with pytest.raises(ValueError, match=r"scores must be \[..., N, M\]"):
+        rx.match(jnp.zeros(2))

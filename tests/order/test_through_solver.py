@@ -1,0 +1,142 @@
+"""`through_solver`, against its formulas in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from checking import assert_close, cpu_mesh
+from jax import lax
+
+import jax_relax as rx
+
+KEY, (SCORES, COTANGENT) = jax.random.key(0), oracles.normal(0, 2, 12)
+
+
+def best_in_numpy(scores, k=4):
+    return np.float32(np.argsort(np.argsort(-np.asarray(scores))) < k)
+
+
+def by_callback(scores, k=4):
+    result = jax.ShapeDtypeStruct(scores.shape, jnp.float32)
+    return jax.pure_callback(best_in_numpy, result, scores, k, vmap_method="sequential")
+
+
+def by_loop(scores, k=4):
+    def add_best(chosen):
+        return chosen.at[jnp.where(chosen, -jnp.inf, scores).argmax()].set(True)
+
+    return lax.while_loop(lambda c: c.sum() < k, add_best, jnp.zeros_like(scores, bool))
+
+
+def blackbox(scores, cotangent, step=0.3, k=4):
+    size, pull = (np.linalg.norm(np.float64(x[np.isfinite(x)])) for x in (scores, cotangent))
+    length = step * (size or 1) / pull
+    shifted = np.where(np.isfinite(scores), scores - length * np.float64(cotangent), scores)
+    value = best_in_numpy(scores, k)
+    return value, (value - best_in_numpy(shifted, k)) / length
+
+
+def with_gradient(fn, scores, cotangent, *args, **keywords):
+    value, pullback = jax.vjp(lambda s: fn(s, *args, **keywords), scores)
+    return value, pullback(cotangent)[0]
+
+
+@pytest.mark.parametrize("solve", [by_callback, by_loop])
+def test_blackbox_under_each_transform_with_traced_arguments(solve, mapper):
+    scores, cotangents = oracles.normal(1, 2, 4, 12)
+    fn, counts = rx.through_solver(solve, step=0.8), np.arange(2, 6)
+    actual = mapper(lambda *args: with_gradient(fn, *args), scores, cotangents, counts)
+    each = [blackbox(s, g, 0.8, k) for s, g, k in zip(scores, cotangents, counts, strict=True)]
+    assert np.all(np.any([gradient for _, gradient in each], axis=1))
+    assert_close(tuple(actual), tuple(map(np.stack, zip(*each, strict=True))))
+
+
+def test_the_gradient_scales_with_the_loss_and_is_zero_without_one():
+    run = jax.jit(lambda g: with_gradient(rx.through_solver(by_loop, step=1), SCORES, g)[1])
+    expected = blackbox(SCORES, COTANGENT, 1)[1]
+    for scale in 1e-30, 1e-6, 1e30:
+        assert_close(np.float64(run(scale * COTANGENT)) / scale, expected)
+    assert expected.any() and not np.any(run(0 * COTANGENT))
+
+
+def test_infinite_zero_and_nan_scores():
+    run = jax.jit(lambda s, g: with_gradient(rx.through_solver(by_loop, step=1), s, g))
+    masked, pushed = (np.where(np.arange(12) % 5 == 1, -np.inf, x) for x in (SCORES, COTANGENT))
+    assert_close(run(masked, pushed), blackbox(masked, pushed, 1))
+    gradient = run(0 * SCORES, COTANGENT)[1]
+    expected = (np.arange(12) < 4) - best_in_numpy(-COTANGENT)
+    assert_close(gradient, expected * np.linalg.norm(COTANGENT))
+    assert np.isnan(run(np.where(np.isinf(masked), np.nan, SCORES), COTANGENT)[0]).all()
+    assert np.isnan(run(SCORES, np.where(np.isinf(masked), np.nan, COTANGENT))[1]).all()
+
+
+def test_imle_is_blackbox_at_perturbed_scores_and_keeps_the_dtype():
+    fn = rx.through_solver(by_loop, method="imle", temperature=0.5, step=1)
+    noisy = SCORES + 0.5 * np.asarray(jax.random.gumbel(KEY, SCORES.shape))
+    assert_close(with_gradient(fn, SCORES, COTANGENT, key=KEY), blackbox(noisy, COTANGENT, 1))
+    narrow = with_gradient(fn, jnp.bfloat16(SCORES), jnp.bfloat16(COTANGENT), key=KEY)
+    assert [x.dtype for x in narrow] == [jnp.bfloat16] * 2
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("hard", [False, True])
+def test_gumbel_perturbed_argmax_tends_to_softmax(hard):
+    scores, cotangent = np.float32([0.3, 1, -0.5, -np.inf]), np.float32([1, 0, -1, 5])
+
+    def perturbed(scores, temperature):
+        method = rx.Perturbed(100_000, "gumbel")
+        fn = rx.through_solver(by_loop, method=method, temperature=temperature, hard=hard)
+        return fn(scores, 1, key=KEY)
+
+    value, pullback = jax.vjp(perturbed, scores, 2.0)
+    p = oracles.softmax(scores / 2)
+    gradient = p * (cotangent - p @ cotangent) / 2
+    assert_close(value, [0, 1, 0, 0] if hard else p, 5e-3)
+    assert_close(pullback(cotangent), (gradient, -gradient[:3] @ scores[:3] / 2), 1e-2)
+
+
+@pytest.mark.parametrize("method", ["imle", rx.Perturbed(3)], ids=str)
+def test_shared_scores_under_shard_map_scan_and_checkpoint(method):
+    def loss(scores, bonus, seed):
+        fn = rx.through_solver(lambda s: by_loop(s + bonus), method=method, step=1)
+        return jnp.sin(fn(scores, key=jax.random.key(seed)) + bonus).sum()
+
+    bonuses, seeds = oracles.normal(2, 4, 12), np.arange(4)
+
+    @jax.shard_map(
+        mesh=cpu_mesh(jax.sharding.AxisType.Auto),
+        in_specs=(jax.P(), jax.P("x"), jax.P("x")),
+        out_specs=jax.P(),
+    )
+    def sharded(scores, bonuses, seeds):
+        return lax.psum(loss(scores, bonuses[0], seeds[0]), "x")
+
+    def scanned(scores, *each):
+        return lax.map(jax.checkpoint(lambda row: loss(scores, *row)), each).sum()
+
+    def vmapped(scores, *each):
+        return jax.vmap(loss, (None, 0, 0))(scores, *each).sum()
+
+    results = [
+        jax.jit(jax.value_and_grad(f))(SCORES, bonuses, seeds) for f in (sharded, scanned, vmapped)
+    ]
+    assert np.any(results[0][1])
+    assert_close(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rx.through_solver(SCORES), "solve must be a function"),
+        (lambda: rx.through_solver(by_loop, method="softmax"), "method must be 'blackbox'"),
+        (lambda: rx.through_solver(by_loop, hard=False), "no soft value"),
+        (lambda: rx.through_solver(by_loop, step=0), "step must be one positive"),
+        (lambda: rx.through_solver(by_loop, method="imle")(SCORES), "needs a key"),
+        (lambda: rx.through_solver(jnp.argmax)(SCORES), r"scores' shape \(12,\)"),
+        (lambda: jax.jacfwd(rx.through_solver(by_loop))(SCORES), "custom_vjp"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
