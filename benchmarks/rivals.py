@@ -100,6 +100,26 @@ def quantize():
     return {"ours": Jax(lambda x, step: rx.quantize(x, step, -8, 7)), "idiom": Jax(by_hand)}
 
 
+SOFTJAX_METHODS = ("neuralsort", "softsort", "fast_soft_sort", "sorting_network")
+
+
+def order(name, length):
+    """Each library relaxes in its own way, and the value of `jnp.sort` is a yardstick."""
+    rivals = {
+        "ours": Jax(getattr(rx, name)),
+        "jnp.sort": Jax(jnp.sort, is_compared=False, forward_only=True),
+    }
+    if "softjax" in INSTALLED:
+        import softjax
+
+        for method in SOFTJAX_METHODS:
+            peer = Jax(
+                functools.partial(getattr(softjax, name), axis=-1, method=method), is_compared=False
+            )
+            rivals[f"softjax {method}"] = peer if length <= 1024 else None
+    return rivals
+
+
 def gather():
     return {
         "ours": Jax(functools.partial(rx.gather, batch_dims=0)),

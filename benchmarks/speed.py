@@ -60,6 +60,13 @@ def quantize(size):
         yield f"{label}, {dtype}", race(rivals.quantize(), [x, step], cotangent)
 
 
+def order(size):
+    for name, length in itertools.product(("rank", "sort"), (16, 1024, 2**15, 2**20)):
+        # Few rows, since softjax holds a square matrix for each.
+        shape = max(1, size // 32 // length), length
+        yield f"{name}, {shape[0]:,} x {length:,}", on_logits(rivals.order(name, length), shape)
+
+
 def gather(size):
     queries = size // 256
     for dtype in "float32", "bfloat16":
@@ -117,6 +124,7 @@ SUITES = {
     "nchw": channels,
     "gate": gate,
     "quantize": quantize,
+    "order": order,
     "gather": gather,
     "lookup": lookup,
     "attention": attention,

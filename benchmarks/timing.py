@@ -39,9 +39,11 @@ class Jax:
     function: Callable
     mass_only: bool = False
     jit: bool = True
+    is_compared: bool = True
+    forward_only: bool = False
 
     def step(self, inputs, cotangent):
-        if cotangent is None:
+        if cotangent is None or self.forward_only:
             return [self.function(*inputs)]
         return value_and_gradient(self.function, inputs, cotangent, barrier=self.jit)
 
@@ -68,6 +70,7 @@ class Torch:
 
     function: Callable
     mass_only: bool = False
+    is_compared: bool = True
     swap_axes: tuple = (0, 0)  # Between its layout and ours, and not timed.
 
     def enter(self, inputs, cotangent):
@@ -107,7 +110,7 @@ def race(rivals, inputs, cotangent):
             results[name] = {"note": "fails", "error": str(error)[:200]}
             continue
         reference = reference or outputs
-        if _agree(outputs, reference, inputs[0].dtype, rival.mass_only):
+        if not rival.is_compared or _agree(outputs, reference, inputs[0].dtype, rival.mass_only):
             entrants[name] = entrant
         else:
             results[name] = {"note": "differs"}

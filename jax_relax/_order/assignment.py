@@ -9,9 +9,12 @@ from jax_relax._core.jax_internals import without_scan3, without_vma_check
 from jax_relax._core.reductions import any_in_batch
 from jax_relax._core.rules import batched_like
 
+# Up to this range of scores, in temperatures, Sinkhorn needs no better bound than the range.
+_MILD_RANGE = 500
 
-def best_assignment(scores: Array) -> tuple[Array, Array]:
-    """The 0/1 matrix that gives every unmasked row a column, and whether there is one.
+
+def best_assignment(scores: Array) -> Array:
+    """The 0/1 matrix that gives every unmasked row a column, by a forbidden pair only if it must.
 
     `scores` is `[N, M]` with `N <= M`, and `-inf` for the forbidden pairs.
     """
@@ -21,17 +24,26 @@ def best_assignment(scores: Array) -> tuple[Array, Array]:
     penalty = 2 * len(scores) * jnp.where(allowed, jnp.abs(scores), 0).max() + 1
     columns = _hungarian(jnp.where(allowed, -scores, jnp.where(rows, penalty, 0)))
     chosen = rows & (columns[:, None] == jnp.arange(scores.shape[1], dtype=columns.dtype)[None])
-    return chosen.astype(scores.dtype), ~jnp.any(chosen & ~allowed)
+    return chosen.astype(scores.dtype)
 
 
-def is_feasible(allowed: Array) -> Array:
-    """Whether every unmasked row can have a column of its own. Padding alone needs no search."""
+def shortfall(scores: Array, assignment: Array) -> Array:
+    """What the rows lose against each taking its best column; infinite if a pair is forbidden."""
+    chosen = assignment > 0
+    best = jnp.where(chosen, scores.max(axis=1, keepdims=True), 0)
+    return jnp.sum(best - jnp.where(chosen, scores, 0))
+
+
+def shortfall_or_range(scores: Array, temperature: Array) -> Array:
+    """The best assignment's shortfall. Mild scores with no forbidden pair skip the search."""
+    allowed = scores > -jnp.inf
     rectangle = allowed.any(axis=1, keepdims=True) & allowed.any(axis=0, keepdims=True)
-    is_rectangle = jnp.all(allowed == rectangle)
+    spread = 2 * jnp.where(allowed, jnp.abs(scores), 0).max()
+    is_mild = jnp.all(allowed == rectangle) & (spread <= _MILD_RANGE * temperature)
     return lax.cond(
-        any_in_batch(~is_rectangle),
-        lambda: best_assignment(jnp.where(allowed, 0.0, -jnp.inf))[1],
-        lambda: is_rectangle,
+        any_in_batch(~is_mild),
+        lambda: jnp.where(is_mild, spread, shortfall(scores, best_assignment(scores))),
+        lambda: batched_like(spread, is_mild),
     )
 
 

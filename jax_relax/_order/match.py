@@ -14,7 +14,7 @@ from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
-from jax_relax._order.assignment import best_assignment, is_feasible
+from jax_relax._order.assignment import best_assignment, shortfall, shortfall_or_range
 from jax_relax._order.sinkhorn import sinkhorn
 from jax_relax._selection.options import Options, logits_spec
 
@@ -104,12 +104,14 @@ def _match_one(
     scores, turn_back = _rows_fewest(scores)
     scores, temperature = _centred(scores, noise), temperature * _SHRINK
 
-    allowed = scores > -jnp.inf
+    fixed = lax.stop_gradient(scores)
     if hard:
-        assignment, feasible = best_assignment(lax.stop_gradient(scores))
+        assignment = best_assignment(fixed)
+        loss = shortfall(fixed, assignment)
     else:
-        feasible = is_feasible(allowed)
-    args = jnp.where(feasible, scores, -jnp.inf), temperature
+        loss = shortfall_or_range(fixed, lax.stop_gradient(temperature))
+    feasible = loss < jnp.inf
+    args = jnp.where(feasible, scores, -jnp.inf), temperature, loss
     if hard:
         rule = rules.register_hard(
             lambda *a: a[-1], lambda *a: sinkhorn(*a[:-1]), forward_mode=forward_mode

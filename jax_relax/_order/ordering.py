@@ -64,7 +64,7 @@ class Ordering:
             keys = [_sort_key(x, keep)]
         else:
             keys = jnp.broadcast_arrays(
-                ~keep, jnp.where(keep, ~scores if descending else scores, False)
+                ~keep, jnp.where(keep, ~scores if descending else scores, jnp.zeros_like(scores))
             )
         ids = jnp.broadcast_to(class_ids(x), x.shape)
         order = lax.sort((*keys, ids), num_keys=len(keys), is_stable=True)[-1]

@@ -4,7 +4,7 @@ Scores are `[N, M]`, with `-inf` where masked and no more unmasked rows than col
 zeros that would make them square are all alike, so one extra row with their total mass serves.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,59 +12,69 @@ from jax import Array, lax
 from jax_relax._core import rules
 from jax_relax._core.jax_internals import without_scan3
 
-_MAX_STEPS = 300
-_SWEEPS_PER_TRIAL = 8
-_HEATING, _COOLING = 8.0, 2.0
+_FIRST_SWEEPS = 8
+# The Newton steps allowed at one temperature: before heating further, and before giving up.
+_TRIAL_STEPS, _MAX_STEPS = 5, 300
+_HEATING, _COOLING = 16.0, 2.0
+# In temperatures. Newton steps cover this much without heating.
+_EASY_SHORTFALL = 30
 # The error in a row's sum at which a temperature counts as solved, on the way to the one asked for.
 _ROUGH_TOLERANCE = 0.03
 # Times the largest error. Its inverse bounds a Newton step, so no line search is needed.
 _DAMPING = 0.1
 
 
-def sinkhorn(scores: Array, temperature: Array) -> Array:
-    """The matrix whose unmasked rows sum to 1, and whose columns sum to at most 1."""
+def sinkhorn(scores: Array, temperature: Array, shortfall: Array) -> Array:
+    """The matrix whose unmasked rows sum to 1, and whose columns sum to at most 1.
+
+    `shortfall` is that of the best assignment. It bounds how far the rows must be shifted.
+    """
     rows, columns = (scores > -jnp.inf).any(axis=1), (scores > -jnp.inf).any(axis=0)
     spare = (columns.sum() - rows.sum()).astype(scores.dtype)
     mass = jnp.append(rows.astype(scores.dtype), spare)[:, None]
     padding = jnp.where(columns & (spare > 0), jnp.zeros_like(scores[0]), -jnp.inf)
     scores = jnp.concatenate([scores, padding[None]])
-    plan = _solve(*lax.stop_gradient((scores, temperature)), mass)
+    plan = _solve(*lax.stop_gradient((scores, temperature, shortfall)), mass)
     return rules.protected(_at_fixed_point)(plan, scores, temperature)[:-1]
 
 
-def _solve(scores: Array, temperature: Array, mass: Array) -> Array:
-    """Heats the problem until a few sweeps nearly solve it, then cools it by steps.
+class _State(NamedTuple):
+    """The plan's logarithm holds all that is known. Near 0, floats are fine at any temperature."""
 
-    The logarithm of the plan is the whole state. Its large entries are near 0, where floats are
-    fine enough for any temperature.
+    log_plan: Array
+    heat: Array  # The temperature that the plan is for.
+    steps: Array  # Taken at that temperature.
+    is_cooling: Array
+
+
+def _solve(scores: Array, temperature: Array, shortfall: Array, mass: Array) -> Array:
+    """Heats the problem until a few steps nearly solve it, then cools it by halves.
+
+    Heat rounds small differences away, so a score of -1e9 that no row needs must not cause any.
     """
     scores = _less_largest(_less_largest(scores, axis=1), axis=0)
-    spread = -jnp.where(scores > -jnp.inf, scores, 0).min()
     tolerance = float(jnp.finfo(scores.dtype).eps) ** 0.8
 
-    def trial(heat: Array) -> tuple[Array, Array]:
-        with without_scan3():
-            return lax.fori_loop(
-                0, _SWEEPS_PER_TRIAL, lambda _, x: _sweep(x, mass), scores / heat
-            ), heat
+    def is_unfinished(state: _State) -> Array:
+        is_off = (_error(state.log_plan, mass) > tolerance) & (state.steps < _MAX_STEPS)
+        return is_off | (state.heat > temperature)
 
-    def is_too_cold(state: tuple[Array, Array]) -> Array:
-        return (_error(state[0], mass) > _ROUGH_TOLERANCE) & (state[1] < spread)
-
-    def is_unfinished(state: tuple[Array, ...]) -> Array:
-        log_plan, heat, steps = state
-        return (heat > temperature) | ((_error(log_plan, mass) > tolerance) & (steps < _MAX_STEPS))
-
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        log_plan, heat, steps = state
+    def step(state: _State) -> _State:
+        log_plan, heat, steps, is_cooling = state
         is_solved = (_error(log_plan, mass) <= _ROUGH_TOLERANCE) | (steps >= _MAX_STEPS)
-        factor = jnp.where(is_solved & (heat > temperature), _COOLING, jnp.ones_like(heat))
-        log_plan = _newton(_sweep(log_plan * factor, mass), mass)
-        return _sweep(log_plan, mass), heat / factor, jnp.where(factor > 1, 0, steps + 1)
+        is_cooling |= is_solved
+        heats = ~is_cooling & (steps >= _TRIAL_STEPS) & (heat * _EASY_SHORTFALL < shortfall)
+        cools = is_solved & (heat > temperature)
+        heat = jnp.select([heats, cools], [heat * _HEATING, heat / _COOLING], heat)
+        log_plan = jnp.select([heats, cools], [scores / heat, log_plan * _COOLING], log_plan)
+        log_plan = _sweep(_newton(_sweep(log_plan, mass), mass), mass)
+        return _State(log_plan, heat, jnp.where(heats | cools, 1, steps + 1), is_cooling)
 
-    first = trial(rules.batched_like(temperature, scores))
-    log_plan, heat = lax.while_loop(is_too_cold, lambda state: trial(state[1] * _HEATING), first)
-    log_plan = lax.while_loop(is_unfinished, step, (log_plan, heat, jnp.zeros_like(heat, int)))[0]
+    heat = rules.batched_like(temperature, scores)
+    with without_scan3():
+        log_plan = lax.fori_loop(0, _FIRST_SWEEPS, lambda _, x: _sweep(x, mass), scores / heat)
+    start = _State(log_plan, heat, jnp.zeros_like(heat, int), jnp.zeros_like(heat, bool))
+    log_plan = lax.while_loop(is_unfinished, step, start).log_plan
     return mass * jnp.exp(_normalised(log_plan, axis=1))
 
 

@@ -160,8 +160,13 @@ def permutation_matrix(
 
 def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> Array:
     """Floats `[..., N]` in their own order: at `slots` `[..., S]`, or at all of them."""
-    # A weight of 0 would turn an infinity into NaN, so those are put back afterwards.
-    finite = jnp.where(jnp.isinf(x), 0, x)
+
+    def is_remote(x: Array) -> Array:
+        return jnp.abs(x) * 2.0**-70 > ordering.temperature
+
+    # Only a tie is in reach of such an entry, and a product with it may not be finite. It is put
+    # back afterwards.
+    finite = jnp.where(is_remote(x), 0, x)
     outcome = ordering.outcome(ordering.slots if slots is None else slots)
     if type(ordering.method) is Softmax:
         centre = cluster_centre if ordering.items.residues is None else row_centre
@@ -173,7 +178,7 @@ def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> A
         )
     exact = at(x, outcome.chosen[..., 0])
     return jnp.where(
-        jnp.isinf(exact) & ~(outcome.exhausted | outcome.invalid)[..., 0], exact, result
+        is_remote(exact) & ~(outcome.exhausted | outcome.invalid)[..., 0], exact, result
     )
 
 

@@ -121,8 +121,9 @@ def test_hard_attention_reads_only_the_value_that_it_chose(queries, junk):
 
 def test_a_dropout_rate_of_1_is_unused_in_evaluation(api):
     keywords = {"dropout_rate": 1.0, "deterministic": True}
-    theirs = {"nnx": nnx, "linen": nn}[api].dot_product_attention(*QKV, mask=MASK)
-    assert_close(getattr(rx, api).attention_fn()(*QKV, **keywords, mask=MASK), theirs)
+    inputs = QKV[0], QKV[1], QKV[1]  # NNX's own takes values only as wide as the keys.
+    theirs = {"nnx": nnx, "linen": nn}[api].dot_product_attention(*inputs, mask=MASK)
+    assert_close(getattr(rx, api).attention_fn()(*inputs, **keywords, mask=MASK), theirs)
 
 
 def test_nnx_takes_flaxs_promote_dtype():

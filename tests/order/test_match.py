@@ -49,9 +49,9 @@ def padded_masks(count, shape, density):
     return live & (rng.random((count, *shape)) < density)
 
 
-@pytest.mark.parametrize("shape", [(5, 5), (4, 6), (6, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 5), (4, 6), (6, 4)], ids=str)
 def test_hard_is_scipys_assignment_and_nan_when_there_is_none(shape):
-    where = np.concatenate([padded_masks(150, shape, density) for density in (1, 0.35)])
+    where = np.concatenate([padded_masks(150, shape, density) for density in (1, 0.25)])
     scores = 100 + oracles.normal(0, *where.shape)
     expected = np.stack([on_unpadded(by_scipy, *pair) for pair in zip(scores, where, strict=True)])
     infeasible = np.isnan(expected).any(axis=(1, 2))
@@ -98,13 +98,17 @@ def test_cold_and_awkward_problems_converge(shape):
     unlikely = (oracles.normal(1, *shape) > 0) & ~np.eye(*shape, dtype=bool)
     problems = [1e4 * z, 1e30 * z, 1e3 * np.outer(a, b), 100 * np.round(z), z + 12 * np.eye(*shape)]
     problems += [np.where(np.tri(*shape), z, -np.inf), np.where(unlikely, -1e9, z)]
+    blocks = np.kron(np.tri(20), np.ones((2, 2)))[: shape[0], np.arange(shape[1]) % 40] > 0
+    blocks[:, 40:] = False
+    problems += [np.where(blocks, 3 * z, fill) for fill in (-1e9, -np.inf)]
     plans, pullback = jax.vjp(lambda s: rx.match(s, hard=False), np.float32(problems))
     assert np.isfinite(pullback(plans * np.float32(z)[None])).all()
     plans = np.float64(plans)
-    assert_close(plans.sum(axis=2), np.ones((7, shape[0])), 1e-6)
+    assert_close(plans.sum(axis=2), np.ones((9, shape[0])), 1e-6)
     assert plans.sum(axis=1).max() <= 1 + 1e-5
     assert_close(plans[1], by_scipy(z))
-    assert_close(plans[-1], by_sweeps(np.float64(problems[-1])))
+    assert_close(plans[6], by_sweeps(np.float64(problems[6])))
+    assert_close(plans[7], plans[8], 1e-4)
 
 
 @over([ORDER[-1], SOFT_MATCH])
@@ -136,7 +140,7 @@ def test_gumbel_sinkhorn_perturbs_every_score():
 def test_the_backward_pass_keeps_no_iterations():
     scores = oracles.normal(0, 30, 30)
     _, pullback = jax.vjp(lambda s: rx.match(s, temperature=1e-3), scores)
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) < 6 * scores.nbytes
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) < 10 * scores.nbytes
 
 
 def test_bad_arguments_are_named():

@@ -32,7 +32,7 @@ def by_loop(scores, k=4):
 def blackbox(scores, cotangent, step=0.3, k=4):
     size, pull = (np.linalg.norm(np.float64(x[np.isfinite(x)])) for x in (scores, cotangent))
     length = step * (size or 1) / pull
-    shifted = np.where(np.isfinite(scores), scores - length * np.float64(cotangent), scores)
+    shifted = scores - length * np.where(np.isfinite(scores), np.float64(cotangent), 0)
     value = best_in_numpy(scores, k)
     return value, (value - best_in_numpy(shifted, k)) / length
 
