@@ -17,10 +17,13 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).with_name(".jax_cache")))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 compiling.allow_gpu_forms()
+# Tracing makes millions of objects that live until the test ends.
+gc.set_threshold(200_000)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slice", action="store_true", help="run a quick sample of the tests")
+    parser.addoption("--rest", action="store_true", help="run what --slice leaves out")
     parser.addoption("--gpu-forms", action="store_true", help="run the code that a GPU is given")
     parser.addoption(
         "--kernels",
@@ -46,8 +49,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--slice"):
-        kept = _slice(items)
+    if config.getoption("--slice") or config.getoption("--rest"):
+        kept = _slice(items) if config.getoption("--slice") else set(items) - _slice(items)
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
     # Together, since each switch to optimised code empties JAX's caches.
@@ -55,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _slice(items):
-    """The doctests, the tests marked `every_case`, and one case of about half of the others.
+    """The doctests, the tests marked `every_case`, and one case of about a third of the others.
 
     A hash of a test's name decides, so that the choice is stable and differs from test to test.
     """
@@ -66,7 +69,7 @@ def _slice(items):
         elif not item.get_closest_marker("slow"):
             cases[re.split(r"[\[@]", item.nodeid)[0]].append(item)
     for name, found in cases.items():
-        position, left_out = divmod(zlib.crc32(name.encode()), 2)
+        position, left_out = divmod(zlib.crc32(name.encode()), 3)
         if not left_out:
             kept.add(found[position % len(found)])
     return kept

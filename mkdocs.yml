@@ -34,6 +34,7 @@ nav:
       - Which method?: which-method.md
       - Recipes: recipes.md
       - Gates, comparisons and rounding: gates.md
+      - Sorting, matching and solvers: order.md
       - Attention and fused kernels: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md

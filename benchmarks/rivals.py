@@ -100,7 +100,8 @@ def quantize():
     return {"ours": Jax(lambda x, step: rx.quantize(x, step, -8, 7)), "idiom": Jax(by_hand)}
 
 
-SOFTJAX_METHODS = ("neuralsort", "softsort", "fast_soft_sort", "sorting_network")
+# Its default first. Its sorting network is slower than the last, and needs 14 GiB for ranks.
+SOFTJAX_METHODS = ("neuralsort", "softsort", "fast_soft_sort")
 
 
 def order(name, length):

@@ -1,4 +1,4 @@
-"""Differentiable argmax, one-hot, top-k and gather for JAX."""
+"""Differentiable argmax, one-hot, gather, gates, rounding, sorting and solvers for JAX."""
 
 from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows

@@ -10,11 +10,14 @@ import channel_argmax
 import edge_types
 import jax
 import jax.numpy as jnp
+import match_halves
 import multi_device
 import numpy as np
 import pointer_decoder
 import pruning
 import pytest
+import shortest_path
+import sort_numbers
 import sparse_attention
 import ternary_network
 from checking import assert_close
@@ -24,6 +27,7 @@ import jax_relax as rx
 EXAMPLES = sorted(Path(pointer_decoder.__file__).parent.glob("*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [p for p in EXAMPLES if p.stem != "common"], ids=lambda p: p.stem)
 def test_runs_for_a_few_steps(path, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(path), "--steps", "2", "--plots", str(tmp_path)])
@@ -56,6 +60,15 @@ def test_gates_and_rounding_train():
     accuracy, units = pruning.run("hard concrete")[1:]
     assert accuracy >= 0.97 and units <= 32
     assert ternary_network.run("rx.quantize")[-1][1] >= 0.96
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_orders_matchings_and_paths_train():
+    assert sort_numbers.run("SoftSort matrix")[-1][1] >= 0.45
+    assert match_halves.run("rx.match")[-1][1] >= 0.9
+    (_, untrained), *_, (_, trained) = shortest_path.run("imle", steps=100)
+    assert untrained < 0.1 and trained > 0.4
 
 
 @pytest.mark.slow

@@ -44,6 +44,11 @@ FUNCTIONS = {
     "perturbed": lambda x: rx.one_hot(x, method=rx.Perturbed(3), key=KEY),
     "gather_top_k": lambda x: rx.gather_top_k(VALUES, x, 2, batch_dims=1),
     "lookup": lambda x: rx.lookup(x, x, score="l2", chunk_size=3),
+    "steps": lambda x: rx.where(rx.greater(x, 0), rx.quantize(x, 0.1, -3, 3), rx.round(x)),
+    "switch": lambda x: rx.switch(x[0, :2], [jnp.sin, jnp.cos], x),
+    "sort": lambda x: rx.sort(x, hard=True),
+    "match": rx.match,
+    "solver": rx.through_solver(lambda x: x > 0, step=1),
     "attention": lambda x: rx.dot_product_attention(*[jnp.resize(x, (1100, 1, 3))] * 3),
 }
 

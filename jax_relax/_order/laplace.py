@@ -1,5 +1,6 @@
 """Sums of `exp(-|s_i - s_j| / temperature) * v_j` over sorted scores, in linear time."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax_relax._core.jax_internals import without_scan3
 REACH = 1000.0
 
 # Rounding grows with the length of a running sum, so those are taken in blocks, then over blocks.
-_BLOCK = 32
+_LONGEST_BLOCK = 128
 
 
 class Line(NamedTuple):
@@ -75,44 +76,50 @@ def _exclusive(gaps: Array, values: Array) -> Array:
 def _inclusive(gaps: Array, values: Array) -> Array:
     """The recurrence `y[i] = exp(-gaps[i]) * y[i - 1] + values[i]`."""
     length = values.shape[-1]
-    width = min(length, _BLOCK)
+    levels = max(1, math.ceil(math.log(length, _LONGEST_BLOCK)))
+    width = math.ceil(length ** (1 / levels))
     count = -(-length // width)
 
     def blocked(x: Array) -> Array:
-        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count * width - length)])
-        return padded.reshape(*x.shape[:-1], count, width)
+        return _padded(x, 0, count * width - length).reshape(*x.shape[:-1], count, width)
 
-    distances, sums = platforms.on_cpu(_one_by_one, _by_doubling, blocked(gaps), blocked(values))
+    gaps = blocked(gaps)
+    sums = platforms.on_cpu(_one_by_one, _by_doubling, gaps, blocked(values))
     if count > 1:
+        running = jnp.tri(width, dtype=gaps.dtype).T
+        distances = jnp.tensordot(gaps, running, axes=1, precision="highest")
         carried = _shifted(_inclusive(distances[..., -1], sums[..., -1]), 1)
         sums += jnp.exp(-distances) * carried[..., None]
     return sums.reshape(*sums.shape[:-2], count * width)[..., :length]
 
 
-def _one_by_one(gaps: Array, values: Array) -> tuple[Array, Array]:
-    """The running sum of the gaps, and the recurrence, within each block."""
+def _one_by_one(gaps: Array, values: Array) -> Array:
+    """The recurrence within each block."""
 
-    def step(carry: tuple[Array, Array], entry: tuple[Array, Array]) -> tuple[Any, Any]:
-        carry = carry[0] + entry[0], jnp.exp(-entry[0]) * carry[1] + entry[1]
-        return carry, carry
+    def step(total: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = entry[0] * total + entry[1]
+        return total, total
 
-    entries = jnp.moveaxis(gaps, -1, 0), jnp.moveaxis(values, -1, 0)
-    start = jnp.zeros_like(entries[0][0]), jnp.zeros_like(entries[0][0] * entries[1][0])
+    decays, values = jnp.moveaxis(jnp.exp(-gaps), -1, 0), jnp.moveaxis(values, -1, 0)
     with without_scan3():
-        distances, sums = lax.scan(step, start, entries)[1]
-    return jnp.moveaxis(distances, 0, -1), jnp.moveaxis(sums, 0, -1)
+        sums = lax.scan(step, jnp.zeros_like(decays[0] * values[0]), (decays, values))[1]
+    return jnp.moveaxis(sums, 0, -1)
 
 
-def _by_doubling(gaps: Array, values: Array) -> tuple[Array, Array]:
+def _by_doubling(gaps: Array, values: Array) -> Array:
     """The same with more arithmetic and no loop, whose every trip would launch kernels."""
     for power in range(max(1, (values.shape[-1] - 1).bit_length())):
-        values += jnp.exp(-gaps) * _shifted(values, 2**power)
-        gaps += _shifted(gaps, 2**power)
-    return gaps, values
+        values = lax.add(values, lax.mul(lax.exp(lax.neg(gaps)), _shifted(values, 2**power)))
+        gaps = lax.add(gaps, _shifted(gaps, 2**power))
+    return values
 
 
 def _shifted(x: Array, by: int) -> Array:
-    return jnp.pad(x[..., :-by], [(0, 0)] * (x.ndim - 1) + [(by, 0)])
+    return _padded(x, by, -by)
+
+
+def _padded(x: Array, before: int, after: int) -> Array:
+    return lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - 1) + [(before, after, 0)])
 
 
 def _previous(x: Array) -> Array:

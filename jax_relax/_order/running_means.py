@@ -25,10 +25,12 @@ def row_centre(line: Line, values: Array, live: Array) -> Array:
 
 def cluster_centre(line: Line, values: Array, live: Array) -> Array:
     """The same for each run of items within reach of each other, when the values are the scores."""
-    axis, starts = line.positions.ndim - 1, line.gaps >= REACH
-    ends = jnp.roll(starts, -1, axis)
-    first = lax.cummax(jnp.where(starts, line.positions, line.positions[..., :1]), axis)
-    last = lax.cummin(jnp.where(ends, line.positions, line.positions[..., -1:]), axis, reverse=True)
+    points, starts = line.positions, line.gaps >= REACH
+    firsts = jnp.where(starts, points, points[..., :1])
+    lasts = jnp.where(jnp.roll(starts, -1, axis=-1), points, points[..., -1:])
+    # Both directions in one running maximum, which is slow to compile.
+    first, last = lax.cummax(jnp.stack([firsts, -jnp.flip(lasts, -1)]), points.ndim)
+    last = -jnp.flip(last, -1)
     return jnp.sign(values) * jnp.abs(_nearest_to_zero(2 * first, 2 * last))[..., None]
 
 

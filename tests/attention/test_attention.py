@@ -71,6 +71,7 @@ def test_with_softmax_it_is_its_namesake(batched):
     assert_close(with_cotangents(attention(method="softmax", **options), inputs), theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (jnp.bfloat16, 6e-3)])
 def test_at_a_size_that_is_chunked_in_earnest(dtype, tolerance, form):
@@ -199,6 +200,7 @@ def test_memory_at_16384_tokens(options):
     assert memory_of_the_gradient(16_384, **options) <= 384 * 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_memory_is_linear_in_the_length():
     assert memory_of_the_gradient(65_536) <= 8.5 * memory_of_the_gradient(8192)
