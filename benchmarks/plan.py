@@ -103,6 +103,14 @@ def tables(_):
             )
 
 
+def steps(_):
+    yield "gate", {"ours": cell(rx.gate, rows(1024))}
+    quantize = partial(rx.quantize, low=-8, high=7)
+    yield "quantize", {"ours": cell(quantize, rows(1024), Type((1024,), "float32"))}
+    for function, length in itertools.product((rx.rank, rx.sort), (1024, 2**20)):
+        yield f"{function.__name__}, {length:,} items", {"ours": cell(function, rows(length))}
+
+
 def attention(_):
     for shape in (4, 2048, 8, 64), (2, 8192, 8, 64):
         attend = partial(rx.dot_product_attention, is_causal=True)
@@ -144,6 +152,7 @@ SUITES = {
     "sparse": sparse_maps,
     "choices": choices,
     "tables": tables,
+    "steps": steps,
     "attention": attention,
     "fused": fused,
 }

@@ -92,9 +92,13 @@ def _levels(ratio: Array, low: Array, high: Array, uniform: Array | None) -> Arr
     return jnp.where(uniform < clipped - below, below + 1, below)
 
 
+def _validity(step: Array, low: Array, high: Array) -> Array:
+    """1, or NaN for a traced step or range that could not be refused."""
+    return 1 + nan_where(~(checks.is_positive(step) & (low <= high)), step.dtype)
+
+
 def _value(x: Array, step: Array, low: Array, high: Array, uniform: Array | None) -> Array:
-    step += nan_where(~(checks.is_positive(step) & (low <= high)), step.dtype)
-    return step * _levels(x / step, low, high, uniform)
+    return step * _validity(step, low, high) * _levels(x / step, low, high, uniform)
 
 
 def _tangent(_: Array, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Array:
@@ -105,7 +109,8 @@ def _tangent(_: Array, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Arra
     # Inside the range the error of rounding is held fixed. Outside, the level follows its bound.
     bound = jnp.where(below, rules.variation(low), rules.variation(high))
     by_step = levels + jnp.where(inside, -ratio, bound)
-    return by_step * d_step + jnp.where(inside, d_x, step * jnp.where(below, d_low, d_high))
+    change = by_step * d_step + jnp.where(inside, d_x, step * jnp.where(below, d_low, d_high))
+    return change * _validity(step, low, high)
 
 
 _on_grid = rules.with_tangent(_value, _tangent)

@@ -16,8 +16,8 @@ def where(condition: ArrayLike, x: PyTree, y: PyTree, *, forward_mode: bool = Fa
     """`x` where the condition is 1 and `y` where it is 0, with a gradient for the condition too.
 
     It is `c * x + (1 - c) * y`, so the condition's gradient is `x - y`. At 0 and 1 the value is
-    selected exactly, and the other branch gets a zero cotangent. If that branch is not finite, the
-    condition's gradient is 0. As with `jnp.where`, a NaN derivative inside a branch still spreads.
+    selected exactly, and the other branch gets a zero cotangent. If either branch is not finite,
+    the condition's gradient is 0. As with `jnp.where`, a NaN derivative inside a branch spreads.
 
     Args:
         condition: Floats from 0 to 1, as `gate` and the comparisons return. Booleans and integers
@@ -99,7 +99,7 @@ def _value(c: Array, x: Array, y: Array) -> Array:
 def _tangent(_: Array, args: tuple[Array, ...], tangents: tuple[Array, ...]) -> Array:
     (c, x, y), (d_c, d_x, d_y) = args, tangents
     # Beside a branch that is not finite, the condition is held at its 0 or 1.
-    held = ((c == 0) & ~jnp.isfinite(x)) | ((c == 1) & ~jnp.isfinite(y))
+    held = ((c == 0) | (c == 1)) & ~(jnp.isfinite(x) & jnp.isfinite(y))
     gap = jnp.where(held, 0, x) - jnp.where(held, 0, y)
     return jnp.where(held, jnp.where(c == 1, d_x, d_y), c * d_x + (1 - c) * d_y + gap * d_c)
 

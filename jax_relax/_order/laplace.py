@@ -41,6 +41,17 @@ class Line(NamedTuple):
         return jnp.where(near, jnp.where(near, steps, 0) * self.rate, REACH)
 
 
+def known_length(line: Line) -> int:
+    """The number of items, which decides how the sums are split into blocks."""
+    length = line.positions.shape[-1]
+    if not isinstance(length, int):
+        raise ValueError(
+            f"A soft order needs a known number of items, got the symbolic size {length}. Pad to a "
+            "fixed length, and mask the padding with where=."
+        )
+    return length
+
+
 def sums_on_each_side(line: Line, values: Array) -> tuple[Array, Array]:
     """For each item, the sum over the items before it, and that over the items after it.
 
@@ -51,6 +62,7 @@ def sums_on_each_side(line: Line, values: Array) -> tuple[Array, Array]:
     def both_ways(x: Array, sign: int) -> Array:
         return jnp.stack([x, sign * jnp.flip(x, -1)])
 
+    known_length(line)
     residues = None if line.residues is None else both_ways(line.residues[None], -1)
     line = Line(both_ways(line.positions[None], -1), residues, line.rate[None, None])
     line = jax.tree.map(lambda x: x.astype(values.dtype), line)

@@ -82,8 +82,12 @@ class Ordering:
 
     def slot_of_items(self) -> Array:
         """The inverse of `order`."""
-        slots = jnp.broadcast_to(self.slots, self.order.shape)
-        return jnp.put_along_axis(jnp.zeros_like(self.order), self.order, slots, -1, inplace=False)
+
+        def inverse(order: Array) -> Array:
+            return jnp.zeros_like(order).at[order].set(class_ids(order), unique_indices=True)
+
+        # `jnp.put_along_axis` cannot be exported with a symbolic batch.
+        return jnp.vectorize(inverse, signature="(n)->(n)")(self.order)
 
     def line(self, items: Array) -> Line:
         """The points of these items."""

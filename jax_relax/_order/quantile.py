@@ -33,7 +33,7 @@ def quantile(
     """`jnp.quantile`, with a gradient for the entries near it as well as the two that set it.
 
     It interpolates linearly in `sort(x, ...)` at the position `q * (n - 1)`, for `n` unmasked
-    entries. `q` has a gradient too. Every method takes O(N log N) time.
+    entries. `q` has a gradient too.
 
     Args:
         x: Real numbers of any shape. Infinities are values, and an unmasked NaN makes its row NaN.

@@ -60,9 +60,10 @@ def rank(
     scores = check_real("scores", scores)
     options = Options.check(scores.shape, axis, method, temperature, where, hard, key, forward_mode)
     check_softmax("rank", options.method, "permutation_matrix, which takes the sparse methods")
-    if options.axes.num_classes > 2**24 and scores.dtype != jnp.float64:
+    items = options.axes.num_classes
+    if isinstance(items, int) and items > 2**24 and scores.dtype != jnp.float64:
         raise ValueError(
-            f"Float32 cannot hold the ranks of {options.axes.num_classes} items exactly. "
+            f"Float32 cannot hold the ranks of {items} items exactly. "
             "Rank at most 2**24, or pass float64 scores."
         )
     return _rank(scores, options, descending=check_flag("descending", descending))

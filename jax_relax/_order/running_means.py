@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
-from jax_relax._order.laplace import REACH, Line, sums_on_each_side
+from jax_relax._order.laplace import REACH, Line, known_length, sums_on_each_side
 from jax_relax._order.ordering import Ordering
 from jax_relax._selection.choice import Outcome
 from jax_relax._selection.tables import read_rows
@@ -69,7 +69,7 @@ def _means(line: Line, values: Array, live: Array, centre: Centre) -> Array:
     # A mean's gradient is a difference of two sums, which would lose what the values share.
     origin = centre(*lax.stop_gradient((line, values)), live).astype(values.dtype)
     # A power of 2, so that the sum of the largest floats stays finite.
-    scale = 2.0 ** (values.shape[-2].bit_length())
+    scale = 2.0 ** known_length(line).bit_length()
     mass = jnp.broadcast_to(live, (*values.shape[:-1], 1)).astype(values.dtype)
     terms = jnp.concatenate([mass, jnp.where(live, values - origin, 0) / scale], axis=-1)
     before, after = sums_on_each_side(line, jnp.moveaxis(terms, -1, 0))

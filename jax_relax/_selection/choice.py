@@ -85,6 +85,8 @@ class Choice:
             too_few = outcome.exhausted & ~outcome.invalid
             return rules.select(too_few, (logits.fixed > -jnp.inf).astype(weights.dtype), weights)
 
+        # Any noise has used the key already, which `jax.debug_key_reuse` would hold against it.
+        key = None if key is None else jax.random.clone(key)
         args = self.method, self.logits, (self.pivot, key, self.outcome)
         if hard is None:
             return rules.register(soft, forward_mode=forward_mode)(*args)

@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_scores, is_inexact
+from jax_relax._core.checks import check_scores
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_closure
 from jax_relax._methods.protocol import Method
-from jax_relax._selection.choice import Choice, Outcome
+from jax_relax._selection.choice import Choice
 from jax_relax._selection.gather import gather_checked
 from jax_relax._selection.options import Options
 from jax_relax._selection.tables import PyTree, check_values
@@ -38,7 +38,8 @@ def switch(
 
     It is `gather(stack([branch(*operands) for branch in branches]), logits, ...)`. A hard call
     that is not differentiated runs one branch; under `vmap` over the logits, as in `lax.switch`,
-    all of them run.
+    all of them run. A derivative runs them all, so as with `jnp.where`, a NaN derivative inside
+    any branch spreads to what that branch reads.
 
     Liu, Simonyan and Yang (2019), [DARTS](https://arxiv.org/abs/1806.09055), choose a network's
     operations this way.
@@ -46,7 +47,7 @@ def switch(
     Args:
         logits: Float scores `[N]`. For a batch of choices, use `vmap`.
         branches: `N` functions whose results have the same structure, shapes and dtypes. They may
-            close over traced values.
+            close over traced values. When hard, as in `lax.switch`, they cannot change state.
         *operands: The arguments of every branch.
         method: As in `one_hot`.
         temperature: As in `one_hot`.
@@ -68,18 +69,8 @@ def switch(
     logits = check_scores("switch", logits, "jax.lax.switch")
     calls = [functools.partial(_run, branch, operands) for branch in _check(branches, logits)]
     options = Options.check(logits.shape, -1, method, temperature, where, hard, key, forward_mode)
-    if not options.hard:
-        return _run_all(logits, calls, options)
-    # A derivative rule sees only its arguments, so what the branches close over must be among them.
-    explicit, results = zip(*map(without_closure, calls), strict=True)
-    _check_alike(results)
-    rule = rules.register(
-        _batched_like_args(_run_all),
-        value=_batched_like_args(_run_one),
-        forward_mode=options.forward_mode,
-    )
-    # In jax 0.10 to 0.12, a `custom_vjp` under `checkpoint` fails on a vmapped NumPy array.
-    return rule(*jax.device_put((logits, explicit, options)))
+    results = _lazily_stacked(calls, logits, options) if options.hard else _stacked(calls)
+    return gather_checked(results, logits, options, batch_dims=0)
 
 
 def _check(branches: Any, logits: Array) -> list[Callable[..., PyTree]]:
@@ -108,42 +99,53 @@ def _check_alike(results: Sequence[PyTree]) -> None:
             )
 
 
+def _own_copy(x: Array) -> Array:
+    """An argument for the derivative rule."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.clone(x)  # Branches may share a key, since only one result counts.
+    # In jax 0.10 to 0.12, a `custom_vjp` under `checkpoint` fails on a vmapped NumPy array.
+    return jnp.copy(x)
+
+
 def _run(branch: Callable[..., PyTree], operands: tuple[Any, ...]) -> PyTree:
     return check_values(branch(*operands))
 
 
-def _run_all(logits: Array, calls: Branches, options: Options) -> PyTree:
+def _stacked(calls: Branches) -> PyTree:
     results = [call() for call in calls]
     _check_alike(results)
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
-    return gather_checked(stacked, logits, options, batch_dims=0)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
 
 
-def _run_one(logits: Array, calls: Branches, options: Options) -> PyTree:
-    outcome = _choose(logits, options)
-    if isinstance(outcome.chosen, jax.core.Tracer):
-        # Under shard_map, every branch's result must vary over the same devices.
-        alike = [functools.partial(_like, calls, call) for call in calls]
-        result = lax.switch(outcome.chosen, alike)
-    else:
-        result = calls[int(outcome.chosen)]()  # `lax.switch` would compile anew at each call.
+def _lazily_stacked(calls: Branches, logits: Array, options: Options) -> PyTree:
+    """Every result under a derivative. Otherwise the chosen one in each row."""
+    # A derivative rule sees only its arguments, so what the branches close over must be among them.
+    calls, results = zip(*map(without_closure, calls), strict=True)
+    _check_alike(results)
 
-    def settle(leaf: Array) -> Array:
-        if is_inexact(leaf):
-            return outcome.settle(leaf)
-        return jnp.where(outcome.exhausted | outcome.invalid, jnp.zeros_like(leaf), leaf)
+    def every_branch(calls: Branches, *choice: Any) -> PyTree:
+        return _batched_like(_stacked(calls), (calls, choice))
 
-    return jax.tree.map(settle, result)
+    def one_branch(calls: Branches, *choice: Any) -> PyTree:
+        def run(call: Callable[[], PyTree]) -> PyTree:
+            return _batched_like(call(), calls)
+
+        chosen = _choose(*choice)
+        if isinstance(chosen, jax.core.Tracer):
+            result = lax.switch(chosen, [functools.partial(run, call) for call in calls])
+        else:
+            result = calls[int(chosen)]()  # `lax.switch` would compile anew at each call.
+        rows = jax.tree.map(lambda leaf: lax.broadcast(leaf, (len(calls),)), result)
+        return _batched_like(rows, choice)
+
+    rule = rules.register(every_branch, value=one_branch, forward_mode=options.forward_mode)
+    return rule(*jax.tree.map(_own_copy, (calls, logits, options)))
 
 
 @compiled(lambda *_: PartitionSpec())
-def _choose(logits: Array, options: Options) -> Outcome:
-    return jax.tree.map(jnp.squeeze, Choice.make(options.logits(logits), options).outcome)
+def _choose(logits: Array, options: Options) -> Array:
+    return Choice.make(options.logits(logits), options).outcome.chosen.squeeze()
 
 
-def _like(args: Any, call: Callable[[], PyTree]) -> PyTree:
-    return jax.tree.map(lambda x: rules.batched_like(x, args), call())
-
-
-def _batched_like_args(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    return lambda *args: _like(args, lambda: function(*args))
+def _batched_like(tree: PyTree, args: Any) -> PyTree:
+    return jax.tree.map(lambda x: rules.batched_like(x, args), tree)

@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checking import assert_close
-from contract_cases import COVERING, LOGITS, SIMPLEX_MAPS, SOFT_LOOKUP, SOME_MASKED, VALUES, over
+from contract_cases import (
+    COVERING,
+    LOGITS,
+    METHODS,
+    SIMPLEX_MAPS,
+    SOFT_LOOKUP,
+    SOME_MASKED,
+    VALUES,
+    over,
+)
 
 import jax_relax as rx
 
@@ -22,6 +31,14 @@ def test_no_key_is_used_twice(case):
     with jax.debug_key_reuse(True):
         assert_close(with_gradient(case, key=jax.random.key(0)), expected)
         assert_close(jax.jit(lambda k: with_gradient(case, key=k))(jax.random.key(0)), expected)
+
+
+def test_a_users_method_under_noise_uses_its_key_once():
+    method = rx.Gumbel(METHODS["user"])
+    step = jax.grad(lambda x, key: rx.one_hot(x, method=method, key=key)[0, 0])
+    expected = step(LOGITS, jax.random.key(0))
+    with jax.debug_key_reuse(True):
+        assert_close(jax.jit(step)(LOGITS, jax.random.key(0)), expected)
 
 
 def test_a_key_that_the_caller_uses_twice_is_still_caught():

@@ -81,7 +81,8 @@ def test_the_steps_gradient_goes_by_the_level_that_was_drawn():
 
 def test_a_traced_step_or_range_that_is_invalid_gives_nan():
     step, low = np.float32([0, -1, np.inf, 1]), np.float32([0, 0, 0, 2])
-    assert np.isnan(jax.jit(rx.quantize)(np.ones(4), step, low, 1)).all()
+    result, pullback = jax.vjp(lambda s: jax.jit(rx.quantize)(np.ones(4), s, low, 1), step)
+    assert np.isnan([result, *pullback(jnp.ones(4))]).all()
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,13 @@ def test_the_other_branch_is_spared_an_infinite_cotangent():
     assert jax.grad(total_root)(4.0) == 0.25
 
 
+def test_masking_logits_with_a_gate_gives_no_nan():
+    def last_weight(c):
+        return jax.nn.softmax(rx.where(c, jnp.zeros(3), -jnp.inf))[-1]
+
+    assert_close(jax.grad(last_weight)(jnp.array([0.0, 1.0, 1.0])), np.zeros(3))
+
+
 def test_close_branches_keep_their_difference():
     assert_close(jax.grad(lambda c: 0.3 * rx.where(c, 1e6 + 1, 1e6))(1.0), 0.3, 1e-6)
 

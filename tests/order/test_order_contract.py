@@ -2,8 +2,11 @@
 
 import jax
 import pytest
+from checking import assert_close
 from contract import test_debugging, test_devices, test_inputs, test_precision, test_transforms
-from contract_cases import ORDER, over
+from contract_cases import LOGITS, ORDER, over
+
+import jax_relax as rx
 
 
 @over(ORDER)
@@ -34,6 +37,14 @@ def test_explicit_meshes(case):
     test_devices.test_explicit_meshes(
         case, jax.P("x" if case.name == "match" else None, None if case.name == "match" else "x")
     )
+
+
+def test_exports_with_a_symbolic_batch_and_names_a_symbolic_length():
+    gradient = jax.jit(jax.grad(lambda x: (rx.rank(x) * rx.sort(x, method="sparsemax")).sum()))
+    batch, length = (jax.export.symbolic_args_specs(LOGITS, shape) for shape in ("b, _", "_, n"))
+    assert_close(jax.export.export(gradient)(batch).call(LOGITS), gradient(LOGITS))
+    with pytest.raises(ValueError, match="known number of items"):
+        jax.export.export(gradient)(length)
 
 
 def test_no_key_is_used_twice():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checking import assert_close
+from checking import assert_close, cpu_mesh
 from contract import test_debugging, test_devices, test_transforms, test_values
 from contract_cases import SWITCH
 from flax import nnx
@@ -91,6 +91,30 @@ def test_modules_as_branches_are_read_anew_and_trained():
 )
 def test_contract(check, strict):
     check(SWITCH)
+
+
+def test_branches_may_share_a_key():
+    def draw(logits, key):
+        return rx.switch(logits, [jax.random.normal, jax.random.uniform], key)
+
+    with jax.debug_key_reuse(True):
+        value, _ = jax.jit(jax.value_and_grad(draw))(LOGITS[:2], jax.random.key(0))
+    assert value == jax.random.uniform(jax.random.key(0))
+
+
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_a_batch_sharded_on_an_explicit_mesh(forward_mode):
+    @jax.jit
+    def row(x):
+        return rx.switch(x[:2], [jnp.sin, jnp.square], x, forward_mode=forward_mode)
+
+    step, batch = (
+        jax.jit(jax.grad(lambda batch: jax.vmap(row)(batch).sum())),
+        oracles.normal(0, 4, 6),
+    )
+    expected = step(batch)
+    with jax.set_mesh(cpu_mesh(jax.sharding.AxisType.Explicit)):
+        assert_close(step(jax.device_put(batch, jax.P("x"))), expected)
 
 
 def test_a_constant_branch_beside_one_that_varies_by_device():
