@@ -4,8 +4,6 @@ Every model trains and is evaluated on hard samples. With a plain sample, the en
 gradient from the reconstruction.
 """
 
-import functools
-
 import common
 import jax
 import jax.numpy as jnp
@@ -32,23 +30,7 @@ def negative_elbo(params, images, key, method):
 
 
 def run(method, seed=0, steps=2000):
-    training, held_out = (np.float32(images > 0.5) for images, _ in common.digits(seed))
-    encoder_key, decoder_key, train_key, test_key = jax.random.split(jax.random.key(seed), 4)
-    params = {
-        "encoder": common.init_mlp(encoder_key, 64, 64, LATENTS, gain=2),
-        "decoder": common.init_mlp(decoder_key, LATENTS, 64, 64, gain=2),
-    }
-    ten_samples_each = np.tile(held_out, (10, 1))
-    return common.train(
-        functools.partial(negative_elbo, method=method),
-        params,
-        training,
-        train_key,
-        steps=steps,
-        learning_rate=3e-3,
-        evaluate=lambda params: negative_elbo(params, ten_samples_each, test_key, "no relaxation"),
-        label=method,
-    )[1]
+    return common.train_vae(negative_elbo, LATENTS, method, seed, steps)
 
 
 if __name__ == "__main__":

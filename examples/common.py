@@ -1,6 +1,7 @@
 """What the examples share: the digits, a small network, a training loop and plots."""
 
 import argparse
+import functools
 import itertools
 from pathlib import Path
 
@@ -84,6 +85,27 @@ def train(loss, params, data, key, *, steps, learning_rate, evaluate, label, bat
             print(f" {curve[-1][1]:6.2f}", end="", flush=True)
     print()
     return params, curve
+
+
+def train_vae(negative_elbo, width, method, seed, steps):
+    """Trains on the binarised digits, with a code of this width, and evaluates on plain samples."""
+    training, held_out = (np.float32(images > 0.5) for images, _ in digits(seed))
+    encoder_key, decoder_key, train_key, test_key = jax.random.split(jax.random.key(seed), 4)
+    params = {
+        "encoder": init_mlp(encoder_key, 64, 64, width, gain=2),
+        "decoder": init_mlp(decoder_key, width, 64, 64, gain=2),
+    }
+    ten_samples_each = np.tile(held_out, (10, 1))
+    return train(
+        functools.partial(negative_elbo, method=method),
+        params,
+        training,
+        train_key,
+        steps=steps,
+        learning_rate=3e-3,
+        evaluate=lambda params: negative_elbo(params, ten_samples_each, test_key, "no relaxation"),
+        label=method,
+    )[1]
 
 
 def command_line(description, *, steps):
