@@ -41,6 +41,7 @@ from jax_relax._selection.take import take
 from jax_relax._selection.top_k import gather_top_k, k_hot
 from jax_relax._transforms.custom_gradient import custom_gradient
 from jax_relax._transforms.diagnose import diagnose
+from jax_relax._transforms.expectation import expectation
 from jax_relax._transforms.relax import relax
 from jax_relax._transforms.straight_through import straight_through
 
@@ -64,6 +65,7 @@ __all__ = [
     "dot_product_attention",
     "entmax",
     "entmax_loss",
+    "expectation",
     "floor",
     "gate",
     "gather",

@@ -182,6 +182,13 @@ def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> A
     )
 
 
+def read_in_order(values: PyTree, ordering: Ordering, batch_dims: int) -> PyTree:
+    """Each leaf `[*batch, N, *features]` as `[*batch, *queries, N, *features]`."""
+    if type(ordering.method) is Softmax:
+        return map_tables(lambda table: read_sorted(table, ordering), values, batch_dims)
+    return read_slots(values, ordering, ordering.slots, batch_dims)
+
+
 @compiled(logits_spec, static=("descending",))
 def _sort(x: Array, options: Options, *, descending: bool) -> Array:
     rows, per_row = items_last(x.astype(working_dtype(x.dtype)), options)
@@ -199,10 +206,7 @@ def _sort_by_specs(
 def _sort_by(
     values: PyTree, scores: Array, options: Options, *, descending: bool, batch_dims: int
 ) -> PyTree:
-    ordering = Ordering.make(scores, options, descending=descending)
-    if type(ordering.method) is Softmax:
-        return map_tables(lambda table: read_sorted(table, ordering), values, batch_dims)
-    return read_slots(values, ordering, ordering.slots, batch_dims)
+    return read_in_order(values, Ordering.make(scores, options, descending=descending), batch_dims)
 
 
 def _matrix_spec(scores: Array, _: Options, *, descending: bool) -> PartitionSpec:

@@ -1,6 +1,6 @@
 """Finds the inputs that can receive no gradient, and the line that blocks each."""
 
-import inspect
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_relax._transforms.diagnosis.advice import with_advice
 from jax_relax._transforms.diagnosis.blockers import Blocker, Kind
 from jax_relax._transforms.diagnosis.flow import Flow, propagate, union
 from jax_relax._transforms.diagnosis.report import Report
 from jax_relax._transforms.program.arguments import Leaf
 from jax_relax._transforms.program.graph import Value
-from jax_relax._transforms.program.tracing import check_function, trace, values_in
+from jax_relax._transforms.program.tracing import check_function, trace
+from jax_relax._transforms.relaxation.planner import Planner
 
 
 def diagnose(
     fn: Callable[..., Any], /, *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any
 ) -> Report:
-    """Reports which inputs of `fn` can receive no gradient, where it dies, and how to mend it.
+    """Reports which inputs of `fn` can receive no gradient, where it dies, and how to fix it.
 
     `fn` is traced and never run, so the report holds for any values of these shapes. It knows
     argmax and argmin, top-k and sort indices, sampling, comparisons, rounding, casts to integer
@@ -65,15 +67,19 @@ def diagnose(
             "Pass the position of the parameters, and make them an argument if fn closes over them."
         )
     seeds = [Flow(1 << n if 1 << n in examined else 0) for n in range(len(traced.inputs))]
-    flows = propagate(traced.program, seeds)
-    groups = [{v: flows.get(v, Flow()) for v in group} for group in _output_groups(traced.result)]
+    inputs = {bit: traced.program.main.inputs[bit.bit_length() - 1] for bit in examined}
+    planner = Planner(traced.program, list(inputs.values()), traced.groups, forward_mode=False)
+    flows = propagate(traced.program, seeds, planner.is_score_function)
+    groups = [{v: flows.get(v, Flow()) for v in group} for group in traced.groups]
 
     def name(leaf: Leaf) -> str:
         if leaf.path and not isinstance(argnums, Sequence):
             return leaf.path.removeprefix(".")
-        return _argument_name(fn, leaf.argument) + leaf.path
+        return traced.name_of(leaf)
 
-    return _report({name(leaf): bit for bit, leaf in examined.items()}, groups)
+    report = _report({name(leaf): bit for bit, leaf in examined.items()}, groups)
+    values = {name(leaf): inputs[bit] for bit, leaf in examined.items()}
+    return dataclasses.replace(report, blockers=with_advice(report.blockers, values, planner))
 
 
 def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
@@ -107,15 +113,9 @@ def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
 
 
 def _blockers(flow: Flow, bit: int, *kinds: Kind) -> list[Blocker]:
-    return [b for b, inputs in flow.blocked.items() if inputs & bit and b.kind in kinds]
-
-
-def _output_groups(result: Any) -> list[list[Value]]:
-    """Sets apart the `aux` of `(loss, aux)`: scores that are merely returned train nothing."""
-    match result:
-        case (Value(shape=(), is_inexact=True) as loss, aux):
-            return [[loss], values_in(aux)]
-    return [values_in(result)]
+    """In the order of `kinds`, so that a choice comes before the checks around it."""
+    found = [b for b, inputs in flow.blocked.items() if inputs & bit and b.kind in kinds]
+    return sorted(found, key=lambda blocker: kinds.index(blocker.kind))
 
 
 def _check_argnums(argnums: int | Sequence[int], count: int) -> set[int]:
@@ -135,12 +135,3 @@ def _is_inexact(x: Any) -> bool:
     if hasattr(x, "dtype") and hasattr(x, "shape"):
         return jnp.issubdtype(x.dtype, jnp.inexact)
     return isinstance(x, float | complex)
-
-
-def _argument_name(fn: Callable[..., Any], position: int) -> str:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:
-        parameters = []
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return names[position] if position < len(names) else f"args[{position}]"

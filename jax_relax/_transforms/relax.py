@@ -1,7 +1,7 @@
-"""Gives each argmax of a function a gradient, without an edit to the function."""
+"""Gives the discrete steps of a function a gradient, without an edit to the function."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -15,13 +15,16 @@ from jax_relax._core.checks import check_flag, check_temperature, working_dtype
 from jax_relax._core.jax_internals import without_scan3
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
+from jax_relax._transforms.primitives.discrete import Relaxation
 from jax_relax._transforms.program.graph import Value
-from jax_relax._transforms.program.tracing import Trace, check_function, is_traced, trace, values_in
-from jax_relax._transforms.relaxation.facts import Lost, Role
+from jax_relax._transforms.program.tracing import Trace, check_function, is_traced, trace
+from jax_relax._transforms.relaxation import guards
 from jax_relax._transforms.relaxation.interpreter import Interpreter
-from jax_relax._transforms.relaxation.refusal import refusal
-from jax_relax._transforms.relaxation.shadows import Relaxation
-from jax_relax._transforms.relaxation.tracking import Plan, make_plan
+from jax_relax._transforms.relaxation.planner import Planner
+from jax_relax._transforms.relaxation.protection import protect
+from jax_relax._transforms.relaxation.selection import Selection
+from jax_relax._transforms.relaxation.shadows import Scope
+from jax_relax._transforms.relaxation.warning import warn_if_differentiated
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,32 +36,44 @@ def relax(
     method: str | Method = "softmax",
     temperature: ArrayLike = 1.0,
     forward_mode: bool = False,
+    ops: str | Iterable[str] = ("argmax",),
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] = (),
 ) -> Callable[P, T]:
-    """`fn` with the same values, in which each argmax and argmin has a straight-through gradient.
+    """`fn` with the same values, in which discrete steps have a straight-through gradient.
 
-    The index is followed through reshapes, `jit`, `vmap`, `checkpoint`, `cond` and `scan`, and
-    takes the gradient that the explicit function would have:
+    | `ops` | Step | Has the gradient of |
+    |---|---|---|
+    | `"argmax"` | `argmax`, `argmin`, `jax.random.categorical` | `one_hot` |
+    | `"top_k"` | the indices of `top_k` | `gather_top_k` |
+    | `"sort"` | the indices of `argsort`; ranks | `sort_by`, `rank` |
+    | `"compare"` | `>`, `sign`, `x == x.max()`, `digitize` | `greater`, and so on |
+    | `"round"` | `round`, `floor`, `ceil`, `//`, a cast to integer | `round` |
+    | `"sample"` | `jax.random.bernoulli`; `choice` | `gate`; `one_hot` |
 
-    | Use of `i = jnp.argmax(scores)` | Gradient |
-    |---|---|
-    | `values[i]`, `jnp.take`, `take_along_axis`, an embedding | `gather(values, scores)` |
-    | `jax.nn.one_hot(i, n)`, `i[..., None] == jnp.arange(n)` | `one_hot(scores)` |
-    | `i.astype(float)` | `argmax(scores)` |
+    An index is followed through integer arithmetic, tables, reads, writes, branches, `jit`,
+    `vmap`, `checkpoint` and `scan`. The float that comes of it has the gradient of `gather` over
+    its value for each class.
 
-    An index that is only returned, or compared with labels, is left alone. So is one whose scores
-    pass through `stop_gradient`, and any inside a custom derivative rule.
+    What has the right gradient already is left alone: a piecewise function such as a ReLU, a sample
+    that reads its own log-probability, and an accuracy. So is a step behind a `stop_gradient` or
+    inside a custom derivative rule.
 
     Args:
         fn: Any function that `jax.jit` could trace. Arguments that are not traced stay as they
             are, and changes to the state of NNX arguments are kept.
         method: A method that draws no noise: `"softmax"`, `"sparsemax"`, `"entmax15"` or a
             `Method`.
-        temperature: As in `one_hot`, for every choice. It may be traced or learned.
+        temperature: As in `one_hot`, for every step. It may be traced or learned.
         forward_mode: As in `one_hot`.
+        ops: The kinds of step to revive, or `"all"`.
+        only: If given, the places at which to revive them: `"model.py:12"` as `diagnose` prints
+            it, a file, or the name of a `jax.named_scope`.
+        skip: Places at which not to.
 
     Returns:
-        A function of the same arguments. It raises a `ValueError` that names the line if any
-        other use of an index reaches a float output, or if the choice is inside a `while_loop`.
+        A function of the same arguments. When it is differentiated, a `UserWarning` names the line
+        and the next step if an input is still cut off, or if an index could not be followed.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jax_relax as rx
@@ -68,10 +83,13 @@ def relax(
         [0. 0.]
         >>> print(*jax.value_and_grad(rx.relax(pick))(jnp.zeros(2)))
         10.0 [-5.  5.]
+        >>> print(jax.grad(rx.relax(lambda x: jnp.where(x > 1, 5.0, 3.0), ops="compare"))(1.0))
+        0.5
     """
     check_function("relax", fn)
     checked_method, forward_mode = _check_method(method), check_flag("forward_mode", forward_mode)
     check_temperature(temperature, ClassAxes(np.shape(temperature), axes=()))
+    selection = Selection.check(ops, only, skip)
 
     # The attributes of a callable object, such as the layers of a model, are not copied.
     @functools.wraps(fn, updated=())
@@ -81,23 +99,34 @@ def relax(
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         traced = trace(fn, args, kwargs)
-        plan = _checked_plan(traced)
+        selection.check_against(traced.program)
+        names = traced.traced_floats()
+        is_learned = is_traced((checked_method, temperature))
+        floats = [value for value in traced.program.constants if value.is_inexact]
+        planner = Planner(
+            traced.program, floats if is_learned else list(names), traced.groups, forward_mode
+        )
+        plan = planner.plan(selection)
+        warn_if_differentiated(planner, plan, names)
 
         def interpret() -> tuple[T, dict[Any, Any]]:
-            choices = (step for step, use in plan.uses.items() if use.role is Role.CHOOSE)
-            dtype = working_dtype(*(step.inputs[0].aval.dtype for step in choices))
-            scope = Interpreter(plan, Relaxation(checked_method, temperature, forward_mode, dtype))
-            scope.run(traced.program.main)
+            scores = (value for source in plan.sources for value in source.operands)
+            dtype = working_dtype(*(value.aval.dtype for value in scores if value.is_inexact))
+            guard = functools.partial(guards.finite, forward_mode=forward_mode)
+            options = jax.tree.map(
+                lambda x: guard(x) if is_traced(x) else x, (checked_method, temperature)
+            )
+            scope = Scope(plan.tracker.facts, Relaxation(*options, forward_mode, dtype))
+            Interpreter(plan, protect(planner, plan)).run(traced.program.main, scope)
             return jax.tree.map(
                 lambda leaf: scope.arrays[leaf] if isinstance(leaf, Value) else leaf,
                 (traced.result, traced.changes),
             )
 
-        constants = [value.constant for value in traced.program.constants]
         if not _is_staged():
             # Run eagerly, a function such as `jnp.mean` is compiled whole, and rounds differently
             # from its equations one by one. Only `fn` itself gives the same bits.
-            if not plan.uses or not is_traced((constants, checked_method, temperature)):
+            if not plan.uses:
                 return fn(*args, **kwargs)
             if not any(step.eqn.effects for step in traced.program.main.steps):
                 surrogate = interpret()[0]
@@ -120,14 +149,6 @@ def _check_method(method: str | Method) -> Method:
             f"one of {names}, or call rx.gather or rx.one_hot with this method and a key."
         )
     return method.checked()
-
-
-def _checked_plan(traced: Trace) -> Plan:
-    plan = make_plan(traced.program)
-    for value in values_in(traced.result):
-        if value.is_inexact and isinstance(fact := plan.facts.get(value), Lost):
-            raise refusal(fact)
-    return plan
 
 
 def _is_staged() -> bool:

@@ -12,6 +12,9 @@ from jax_relax._core.checks import check_flag, is_inexact, unboxed, working_dtyp
 
 P = ParamSpec("P")
 
+# The scope by which `diagnose` tells our `stop_gradient` from one of the user's.
+STRAIGHT_THROUGH = "straight_through"
+
 
 def straight_through(
     forward: Callable[P, Any], surrogate: Callable[..., Any], *, forward_mode: bool = False
@@ -85,4 +88,5 @@ def straight_through(
 
 def _stop_gradient(tree: Any) -> Any:
     """Leaves strings, Python numbers and other static leaves as they are."""
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, Array) else x, tree)
+    with jax.named_scope(STRAIGHT_THROUGH):
+        return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, Array) else x, tree)

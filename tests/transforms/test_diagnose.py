@@ -79,6 +79,7 @@ BLOCKERS = [
     ("cast to integer", "rx.take", lambda s, u: u[s.astype(int)]),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(s)),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(jnp.round(9 * s))),
+    ("stop_gradient", "meant", lambda s, u: u * lax.select(True, lax.stop_gradient(s), s)),
     ("argmax", "rx.gather", lambda s, u: u[jnp.argmax(jax.nn.softmax(jax.nn.leaky_relu(s)))]),
     ("custom derivative rule", "meant", lambda s, u: no_gradient_for_first(lambda _: None)(s, u)),
     ("custom derivative rule", "meant", lambda s, u: no_gradient_for_first(jnp.zeros_like)(s, u)),
@@ -93,6 +94,39 @@ def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
     (blocker,) = report.blockers["['s']"]
     assert f"{operation} at test_diagnose.py:{fn.__code__.co_firstlineno}\n" in str(report)
     assert mend in blocker.mend
+
+
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (lambda s, u: u[s.argmax() - 1], "rx.relax\n"),
+        (lambda s, u: jnp.cumprod((s.argmax() != 0) * u).sum(), "rx.relax\n"),
+        (lambda s, u: u[jnp.argsort(s)], "rx.relax with ops=('argmax', 'sort')\n"),
+        (lambda s, u: u[jnp.round(u[s.argmax()]).astype(int)], "rx.relax with ops=('argmax', 'round')\n"),
+        (lambda s, u: s.sum() + (s.argmax() == 1) * u.sum(), "rx.relax with ops=('argmax', 'compare')\n"),
+        (lambda s, u: s.argmax(), None),
+        (lambda s, u: u * s.astype(bool), None),
+    ],
+)
+def test_relax_is_advised_only_as_it_would_help(fn, advice):
+    fix = diagnose(fn).blockers["['s']"][0].mend + "\n"
+    assert fix.endswith(advice) if advice else "rx.relax" not in fix
+
+
+def test_the_choice_comes_before_the_checks_around_it():
+    def checked(s, u):
+        is_valid = jnp.all(jnp.isfinite(s)) & jnp.all(jnp.exp(s) >= 0)
+        return u[jnp.where(is_valid, jax.random.categorical(KEY, s), -1)]
+
+    first, *checks = diagnose(checked).blockers["['s']"]
+    assert first.operation.startswith("sampling") and "rx.relax" in first.mend
+    assert len(checks) == 2 and not any("rx.relax" in check.mend for check in checks)
+
+
+def test_a_surrogate_that_ignores_an_argument_is_named():
+    report = diagnose(rx.straight_through(jnp.multiply, lambda s, u: u))
+    assert report.cut_off == ["['s']"] and "surrogate ignores" in str(report)
+    assert "stop_gradient" not in str(report)
 
 
 def test_a_callback_cannot_be_differentiated():
@@ -129,7 +163,7 @@ def test_our_own_steps_raise_no_alarm_and_pass_through_relax(name):
     def gradients(fn):
         return quick_jit(jax.grad(lambda p: fn(p["s"], p["u"]).sum()))(PARAMS)
 
-    assert_close(gradients(rx.relax(STEPS[name])), gradients(STEPS[name]))
+    assert_close(gradients(rx.relax(STEPS[name], ops="all")), gradients(STEPS[name]))
 
 
 def pick(s, u):
@@ -210,7 +244,7 @@ def test_unused_inputs_are_listed_apart(fn):
 
 @pytest.mark.parametrize(
     "blocked",
-    [pick, lambda s, u: jnp.sum(u * (s > 0)), lambda s, u: jnp.sum(u * jnp.round(s))],
+    [pick, lambda s, u: (u + s + jnp.round(s)).mean(), lambda s, u: jnp.sum(u * (s > 0)), lambda s, u: jnp.sum(u * jnp.round(s))],
 )
 def test_weight_decay_does_not_hide_a_blocker(blocked):
     report = diagnose(lambda s, u: blocked(s, u) + 1e-4 * jnp.sum(s**2))

@@ -7,6 +7,7 @@ import pytest
 from checking import assert_close, cpu_mesh
 from jax import lax
 from jax.extend import core
+from jax.interpreters import ad
 from jax.sharding import AxisType
 
 import jax_relax as rx
@@ -53,6 +54,23 @@ EXAMPLES = {
     "concatenate": lambda x: jnp.concatenate([x, x]),
     "broadcast_in_dim": lambda x: x[None],
     "reshape": lambda x: x.reshape(2, 2),
+    "rev": jnp.flip,
+    "transpose": lambda x: x.reshape(2, 2).T,
+    "stack": lambda x: jnp.stack([x, x]),
+    "unstack": jnp.unstack,
+    "top_k": lambda x: lax.top_k(x, 2),
+    "approx_top_k": lambda x: lax.approx_max_k(x, 2),
+    "dot_general": lambda x: x @ x,
+    "scatter": lambda x: x.at[x.argmax()].set(1),
+    "scatter-add": lambda x: x.at[x.argmax()].add(1),
+    "scatter-sub": lambda x: x.at[x.argmax()].subtract(1),
+    "scatter-mul": lambda x: x.at[x.argmax()].multiply(1),
+    "scatter-min": lambda x: x.at[x.argmax()].min(1),
+    "scatter-max": lambda x: x.at[x.argmax()].max(1),
+    **{f"reduce_{name}": getattr(jnp, name) for name in ("sum", "prod", "max", "min")},
+    **{f"cum{name}": getattr(lax, f"cum{name}") for name in ("sum", "prod", "max", "min")},
+    "reduce_and": jnp.all,
+    "reduce_or": jnp.any,
 }
 
 
@@ -79,14 +97,15 @@ def test_each_primitive_has_the_parameters_that_are_read(name):
     [
         (jaxprs.ONE_HOT, lambda x: jax.nn.one_hot(x.argmax(), 4)),
         (jaxprs.WHERE, lambda x: jnp.where(x > 0, x, 0)),
-        (jaxprs.REMAINDER, lambda x: x.argmax() % 2),
+        *((name, lambda x, name=name: getattr(jnp, name)(x, 2)) for name in sorted(jaxprs.DIVISIONS)),
+        (jaxprs.BERNOULLI, lambda x: jax.random.bernoulli(jax.random.key(0), x)),
         (jaxprs.HEAVISIDE, lambda x: jnp.heaviside(x, 0.5)),
-        (jaxprs.BINNING[0], lambda x: jnp.digitize(x, x)),
-        (jaxprs.BINNING[1], lambda x: jnp.searchsorted(x, x)),
+        (jaxprs.DIGITIZE, lambda x: jnp.digitize(x, x)),
+        (jaxprs.SEARCHSORTED, lambda x: jnp.searchsorted(x, x)),
     ],
 )
 def test_each_helper_has_its_name(helper, function):
-    assert helper in [step.params.get("name") for step in steps_of(function)]
+    assert helper in [step.helper for step in steps_of(function)]
 
 
 def test_an_equation_knows_its_line_and_can_be_run_again():
@@ -116,6 +135,7 @@ def test_diagnose_names_a_primitive_that_is_an_object():
 sealed_p = core.Primitive("sealed")
 sealed_p.def_impl(lambda x, program: core.jaxpr_as_fun(program)(x)[0])
 sealed_p.def_abstract_eval(lambda x, program: program.out_avals[0])
+ad.primitive_jvps[sealed_p] = lambda x, t, program: (sealed_p.bind(*x, program=program), t[0].sum())
 
 
 def sealed(function):
@@ -135,9 +155,9 @@ def test_an_unknown_primitive_is_never_taken_for_smooth():
     assert "could not be examined.\n  sealed at test_jaxprs.py" in str(report)
 
 
-def test_relax_refuses_a_choice_inside_an_unknown_primitive_and_nothing_else_there():
-    with pytest.raises(ValueError, match=r"choice inside 'sealed' at test_jaxprs.*not be examined"):
-        rx.relax(sealed(jax.jit(pick)))(jnp.asarray(X))
+def test_relax_warns_of_a_choice_inside_an_unknown_primitive_and_of_nothing_else_there():
+    with pytest.warns(UserWarning, match=r"(?s)sealed at test_jaxprs.*not be examined"):
+        jax.eval_shape(jax.grad(rx.relax(sealed(jax.jit(pick)))), X)
     assert_close(rx.relax(lambda x: pick(sealed(jnp.sin)(x)))(jnp.asarray(X)), np.sin(X).max())
 
 

@@ -12,6 +12,8 @@ from transforms.choice_stories import STORIES, normal, quick_jit
 
 import jax_relax as rx
 
+pytestmark = pytest.mark.filterwarnings("error:relax")
+
 B, N, D = 4, 5, 3
 SCORES, ROWS = normal(0, B, N), normal(1, B, N, D)
 LABELS, EVEN = np.array([1, 0, 4, 2]), np.arange(B) % 2 == 0
@@ -445,12 +447,17 @@ def test_an_empty_batch():
 
 
 def test_a_range_that_is_data_is_told_from_labels_when_run():
-    def matches(s, classes):
-        return 1.0 * (best(s)[:, None] == classes)
+    def matches(s, classes, trained=1):
+        return 1.0 * (best(s)[:, None] == classes) + (s - lax.stop_gradient(s) if trained else 0)
 
-    gradient = quick_jit(jax.grad(nonlinear(rx.relax(matches))))
-    assert_close(gradient(SCORES, jnp.arange(N)), quick_jit(jax.grad(nonlinear(weights)))(SCORES))
-    np.testing.assert_array_equal(gradient(SCORES, jnp.arange(N)[::-1]), 0)
+    def gradient(fn, *args):
+        return quick_jit(jax.grad(nonlinear(fn)))(SCORES, *args)
+
+    ids, relaxed = jnp.arange(N), rx.relax(matches)
+    assert_close(gradient(relaxed, ids), gradient(lambda s: weights(s) + s - lax.stop_gradient(s)))
+    assert_close(gradient(relaxed, ids[::-1]), gradient(matches, ids[::-1]))
+    alone = functools.partial(relaxed, trained=0)
+    assert_close(gradient(alone, ids[::-1]), gradient(lambda s: weights(s)[:, ::-1]))
 
 
 def test_a_shared_table_is_not_copied_for_each_query():

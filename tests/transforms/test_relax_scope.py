@@ -1,4 +1,4 @@
-"""What `relax` leaves alone, what it refuses, and the arguments that it accepts."""
+"""What `relax` leaves alone, and the arguments that it accepts."""
 
 import functools
 
@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
-from transforms.choice_stories import normal, place_of, quick_jit
+from transforms.choice_stories import normal, quick_jit
 
 import jax_relax as rx
+
+pytestmark = pytest.mark.filterwarnings("error:relax")
 
 N = 5
 SCORES, TABLE, LABELS = normal(0, N, N), jnp.asarray(normal(1, N, 3)), np.array([1, 0, 4, 2, 2])
@@ -86,124 +88,6 @@ def test_left_alone(name):
     assert program(rx.relax(loss)) == program(loss)
 
 
-def shifted(s):
-    index = jnp.argmax(s, axis=-1)
-    index = index + 1
-    return TABLE[index]
-
-
-def coordinates(s):
-    row = jnp.argmax(s) // N
-    return row.astype(float)
-
-
-def parity(s):
-    index = jnp.argmax(s, axis=-1) % 2
-    return jax.nn.one_hot(index, 2)
-
-
-def threshold(s):
-    late = jnp.argmax(s, axis=-1) > 2
-    return jnp.where(late, s[0], s[1])
-
-
-def condition(s):
-    index = jnp.argmax(s[0, :2])
-    return jnp.where(index, s[0], s[1])
-
-
-def scatter(s):
-    index = jnp.argmax(s[0])
-    return jnp.zeros(N).at[index].set(1.0)
-
-
-def window(s):
-    index = jnp.argmax(s[0])
-    return lax.dynamic_slice_in_dim(TABLE, index, 2)
-
-
-def short_table(s):
-    index = jnp.argmax(s[0])
-    return TABLE[:3][index]
-
-
-def integer_table(s):
-    index = jnp.argmax(s[0])
-    token = jnp.asarray(LABELS)[index]
-    return TABLE[token]
-
-
-def branch(s):
-    index = jnp.argmax(s[0, :2])
-    return lax.switch(index, [jnp.sin, jnp.cos], s)
-
-
-def mask(s):
-    visited = jnp.argmax(s[0]) == jnp.arange(N)
-    return jax.nn.softmax(jnp.where(visited, -1e9, s[1]))
-
-
-def into_rule(s):
-    index = jnp.argmax(s[0])
-    read = jax.custom_jvp(lambda i: TABLE[i])
-    read.defjvp(lambda args, _: (read(*args), jnp.zeros(3)))
-    return read(index)
-
-
-def chosen_in_while(s):
-    def step(total):
-        return total + TABLE[jnp.argmax(s[0] * total), 0] ** 2
-
-    return lax.while_loop(lambda total: total < 3, step, 1.0)
-
-
-def used_in_while(s):
-    index = jnp.argmax(s[0])
-    return lax.while_loop(lambda x: x < 3, lambda x: x + index.astype(float), 1.0)
-
-
-def shifted_in_carry(s):
-    def step(previous, scores):
-        return jnp.argmax(scores) + 1, TABLE[previous]
-
-    return lax.scan(step, 0, s)[1]
-
-
-def in_shard_map(s):
-    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
-    specs = {"mesh": mesh, "in_specs": jax.P(), "out_specs": jax.P()}
-    return jax.shard_map(lambda s: 1.0 * jnp.argmax(s), **specs)(s)
-
-
-@pytest.mark.parametrize(
-    ("fn", "use", "mend"),
-    [
-        (shifted, "+ 1", "rx.gather"),
-        (coordinates, "// N", "rx.argmax"),
-        (parity, "% 2", "rx.one_hot"),
-        (threshold, "> 2", "rx.argmax"),
-        (condition, "jnp.where", "rx.one_hot"),
-        (scatter, ".set", "rx.one_hot"),
-        (window, "dynamic_slice", "rx.gather"),
-        (short_table, "[:3]", "rx.gather"),
-        (integer_table, "LABELS", "rx.gather"),
-        (branch, "switch", "rx.gather"),
-        (mask, "-1e9", "rx.one_hot"),
-        (into_rule, "return read", "rx.one_hot"),
-        (chosen_in_while, "argmax", "jax.lax.scan"),
-        (used_in_while, "astype", "jax.lax.scan"),
-        (shifted_in_carry, "+ 1", "rx.gather"),
-        (in_shard_map, "argmax", "rx.relax"),
-    ],
-)
-def test_any_other_use_is_refused_by_line(fn, use, mend):
-    with pytest.raises(ValueError) as error:
-        rx.relax(fn)(SCORES)
-    assert f"argmax at {place_of(fn, 'argmax')} " in str(error.value)
-    assert f"use at {place_of(fn, use)}:" in str(error.value)
-    assert mend in str(error.value)
-
-
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -213,6 +97,8 @@ def test_any_other_use_is_refused_by_line(fn, use, mend):
         ({"method": rx.Entmax(0.5)}, ValueError, "alpha"),
         ({"temperature": 0.0}, ValueError, "temperature must be positive"),
         ({"forward_mode": "yes"}, TypeError, "forward_mode"),
+        ({"ops": ("argmax", "max")}, ValueError, "Unknown op 'max'.*'top_k'"),
+        ({"skip": [12]}, TypeError, "skip must be a string"),
         ({"fn": SCORES}, TypeError, "fn must be a function"),
     ],
 )

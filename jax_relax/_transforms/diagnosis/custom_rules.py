@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jax_relax._core.jax_internals import without_scan3
+from jax_relax._transforms.primitives.dataflow import Edges
 from jax_relax._transforms.program import jaxprs
 from jax_relax._transforms.program.graph import Program, Step
 
@@ -14,7 +15,8 @@ Pairs = set[tuple[int, int]]
 
 def dependencies(program: Program) -> Pairs:
     """The pairs `(input, output)` of positions at which the output depends on the input."""
-    reached = [program.reached([value]) for value in program.main.inputs]
+    edges = Edges.of(program.steps, lambda step, _: step.inputs)
+    reached = [edges.downstream([value]) for value in program.main.inputs]
     outputs = list(enumerate(program.main.outputs))
     return {(i, o) for i, found in enumerate(reached) for o, value in outputs if value in found}
 

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from jax_relax._transforms.diagnosis.blockers import Blocker, Kind, has_zero_derivative
+from jax_relax._transforms.diagnosis.blockers import Blocker, Kind
 from jax_relax._transforms.diagnosis.custom_rules import dependencies, gradient_routes
+from jax_relax._transforms.primitives.dataflow import influences, routes
 from jax_relax._transforms.program.graph import BRANCH, CUSTOM_RULES, Program, Step, Value
 
 # Where `x > 0` meets `x` itself in one of these, the result is a piecewise function such as a ReLU.
 _PIECEWISE = frozenset({"select_n", BRANCH, "mul", "div"})
-_OPERAND_BY_OPERAND = frozenset({"optimization_barrier", "device_put"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +48,10 @@ def union(flows: Iterable[Flow]) -> Flow:
     return functools.reduce(operator.or_, flows, Flow())
 
 
-def propagate(program: Program, inputs: list[Flow]) -> dict[Value, Flow]:
-    """The flow of each value that any input influences."""
+def propagate(
+    program: Program, inputs: list[Flow], is_meant: Callable[[Step], bool] = lambda _: False
+) -> dict[Value, Flow]:
+    """The flow of each value that any input influences. `is_meant` excuses a discrete step."""
     flows = dict(zip(program.main.inputs, inputs, strict=True))
     seen: dict[Step, list[Flow]] = {}
 
@@ -58,7 +60,7 @@ def propagate(program: Program, inputs: list[Flow]) -> dict[Value, Flow]:
         if operands == seen.get(step, [Flow()] * len(operands)):
             return False
         seen[step] = operands
-        for value, flow in zip(step.outputs, _transfer(step, operands), strict=True):
+        for value, flow in zip(step.outputs, _transfer(step, operands, is_meant), strict=True):
             # Of a softmax's own `stop_gradient`, say, there is nothing to tell.
             flow = flow.without(
                 Kind.MEANT, flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD)
@@ -70,28 +72,34 @@ def propagate(program: Program, inputs: list[Flow]) -> dict[Value, Flow]:
     return flows
 
 
-def _transfer(step: Step, operands: list[Flow]) -> list[Flow]:
+def _transfer(step: Step, operands: list[Flow], is_meant: Callable[[Step], bool]) -> list[Flow]:
     if step.name in CUSTOM_RULES:
-        return _through_rule(step, operands)
-    if step.name in _OPERAND_BY_OPERAND:
-        return operands
-    if step.name == "sort":
-        return _through_sort(step, operands)
-    flow = union(operands)
-    if step.name in _PIECEWISE:
-        flow = flow.without(Kind.THRESHOLD, flow.live)
-    if step.name == "stop_gradient":
-        # Whatever was blocked earlier was not going to get a gradient anyway.
-        flow = Flow(flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD), flow.blocked)
-        flow = flow.without(Kind.CHOICE, flow.live).without(Kind.THRESHOLD, flow.live)
-    if step.is_unknown:
-        flow = _unexamined(flow, Blocker.unexamined(step))
-    smooth = not has_zero_derivative(step)
-    return [flow if smooth and value.is_inexact else _stop(flow, step) for value in step.outputs]
+        return _through_rule(step, operands) if step.outputs else []
+    given = dict(zip(step.inputs, operands, strict=True))
+
+    def through(output: int) -> Flow:
+        relevant, smooth = influences(step, output), routes(step, output)
+        flows = [given[value] for value in relevant]
+        if step.name in _PIECEWISE:
+            live = union(flows).live
+            flows = [flow.without(Kind.THRESHOLD, live & ~flow.live) for flow in flows]
+        if step.name == "stop_gradient":
+            # Whatever was blocked earlier was not going to get a gradient anyway.
+            (flow,) = flows
+            flow = Flow(flow.live | flow.blocked_by(Kind.CHOICE, Kind.THRESHOLD), flow.blocked)
+            flows = [flow.without(Kind.CHOICE, flow.live).without(Kind.THRESHOLD, flow.live)]
+        if step.is_unknown:
+            flows = [_unexamined(flow, Blocker.unexamined(step)) for flow in flows]
+        pairs = zip(relevant, flows, strict=True)
+        return union(flow if v in smooth else _stop(flow, step, is_meant) for v, flow in pairs)
+
+    return list(map(through, range(len(step.outputs))))
 
 
-def _stop(flow: Flow, step: Step) -> Flow:
-    return Flow(0, flow.blocked) | Flow(0, {Blocker.at(step): flow.live}) if flow.live else flow
+def _stop(flow: Flow, step: Step, is_meant: Callable[[Step], bool] = lambda _: False) -> Flow:
+    if not flow.live:
+        return flow
+    return Flow(0, flow.blocked) | Flow(0, {Blocker.at(step, is_meant=is_meant(step)): flow.live})
 
 
 def _unexamined(flow: Flow, blocker: Blocker) -> Flow:
@@ -99,34 +107,25 @@ def _unexamined(flow: Flow, blocker: Blocker) -> Flow:
     return flow | Flow(0, {blocker: flow.live}) if flow.live else flow
 
 
-def _through_sort(step: Step, operands: list[Flow]) -> list[Flow]:
-    """Each operand keeps its own gradient, but the keys decide the order of all the others."""
-    keys = list(enumerate(operands[: step.params["num_keys"]]))
-    return [
-        operand | _stop(union(key for k, key in keys if k != position), step)
-        for position, operand in enumerate(operands)
-    ]
-
-
 def _through_rule(step: Step, operands: list[Flow]) -> list[Flow]:
     """Gradients follow the rule. Influence follows the function, and so do its integer results."""
     body = Program(step.params["call_jaxpr"], step)
     active = tuple(i for i, operand in enumerate(operands) if operand.live)
-    influences = dependencies(body)
+    dependent = dependencies(body)
     try:
-        routes = gradient_routes(step, active) if active else set()
+        connected = gradient_routes(step, active) if active else set()
     except Exception as error:
         # The rule is the user's code, and may need its surroundings. The report will say so.
         operands = [_unexamined(flow, Blocker.unexamined(step, error)) for flow in operands]
-        routes = influences
+        connected = dependent
 
     def through(output: int) -> Flow:
         if not step.outputs[output].is_inexact:
             return propagate(body, operands).get(body.main.outputs[output], Flow())
         return union(
-            operand if (i, output) in routes else _stop(operand, step)
+            operand if (i, output) in connected else _stop(operand, step)
             for i, operand in enumerate(operands)
-            if (i, output) in routes | influences
+            if (i, output) in connected | dependent
         )
 
     return list(map(through, range(len(step.outputs))))

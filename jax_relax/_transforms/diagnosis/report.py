@@ -63,7 +63,7 @@ class Report:
                     "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: ",
                     ", ".join(blocked),
                 ),
-                _field("    mend:   ", blocker.mend),
+                _field("    fix:    ", blocker.mend),
             ]
         return "\n".join(lines)
 

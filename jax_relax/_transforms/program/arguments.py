@@ -24,6 +24,7 @@ class Arguments:
     """A sequence of pytrees, in which any leaf may be an NNX object."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
+        self.count = len(arguments)
         self._nnx = cast(Any, sys.modules.get("flax.nnx"))
         keyed, self._structure = jax.tree.flatten_with_path(arguments, is_leaf=self._is_object)
         items = [Leaf(path[0].idx, jax.tree_util.keystr(path[1:]), item) for path, item in keyed]

@@ -5,11 +5,16 @@ values straight in and out. Loops and branches join theirs with links, which are
 primitive stands behind. An analysis can then sweep one flat list and know nothing of control flow.
 """
 
+import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_relax._transforms.program import jaxprs
 from jax_relax._transforms.program.places import Place, is_framework
@@ -18,6 +23,7 @@ MERGE = "link:merge"  # The output is one of the inputs.
 BRANCH = "link:branch"  # The output is one of the later inputs, and the first decides which.
 RESIZE = "link:resize"  # The output is a piece of the input, or is put together from such pieces.
 
+LINKS = frozenset({MERGE, BRANCH, RESIZE})
 CALLS = frozenset({"jit", "call"})
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _REF_WRITES = frozenset({"swap", "addupdate"})
@@ -36,9 +42,44 @@ class Value:
         return self.aval.shape
 
     @property
+    def size(self) -> int:
+        return math.prod(getattr(self.aval, "shape", ()))
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it holds numbers or flags, as a PRNG key does not."""
+        return self.is_bool or jnp.issubdtype(getattr(self.aval, "dtype", object), jnp.number)
+
+    @property
+    def is_bool(self) -> bool:
+        return hasattr(self.aval, "dtype") and self.aval.dtype == jnp.bool_
+
+    @property
     def is_inexact(self) -> bool:
         """Whether it can carry a gradient. Tokens have no dtype."""
         return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+
+    def equals(self, other: "Value", depth: int = 6) -> bool:
+        """Whether both are computed in the same way, as when the code spells `x[0]` out twice."""
+        if self is other or self.aval != other.aval:
+            return self is other
+        a, b = self.source, other.source
+        if a is None or b is None:
+            constants = self.constant, other.constant
+            is_known = not any(isinstance(x, jax.core.Tracer | None) for x in constants)
+            return is_known and self.is_numeric and np.array_equal(*constants)
+        if not depth or a.name in LINKS or jaxprs.signature(a.eqn) != jaxprs.signature(b.eqn):
+            return False
+        pairs = zip(a.inputs, b.inputs, strict=False)
+        is_aligned = len(a.inputs) == len(b.inputs) and a.outputs.index(self) == b.outputs.index(other)
+        return is_aligned and all(x.equals(y, depth - 1) for x, y in pairs)
+
+
+class Arrays(dict[Value, Any]):
+    """The contents of values, with those of constants implied."""
+
+    def __missing__(self, value: Value) -> Any:
+        return value.constant
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -59,9 +100,25 @@ class Step:
         """Whether it holds a program that could not be opened."""
         return self.name.startswith(jaxprs.UNKNOWN)
 
-    @property
+    @functools.cached_property
     def place(self) -> Place:
         return Place.of(self.traceback)
+
+    @functools.cached_property
+    def helper(self) -> str | None:
+        """If this is a call of a function that JAX or this library has jitted, its name."""
+        is_helper = self.name == "jit" and is_framework(jaxprs.file_of(self.params["jaxpr"]))
+        return self.params["name"] if is_helper else None
+
+    @property
+    def helpers(self) -> set[str | None]:
+        """The helpers that this step is inside."""
+        return {outer.helper for outer in self.ancestors()}
+
+    @property
+    def scopes(self) -> list[str]:
+        """The names of the `jax.named_scope` blocks around this step, from the outermost."""
+        return (self.parent.scopes if self.parent else []) + jaxprs.scopes_of(self.eqn)
 
     def ancestors(self) -> Iterator["Step"]:
         """The calls, loops and branches around this step, from the innermost."""
@@ -69,6 +126,12 @@ class Step:
         while step is not None:
             yield step
             step = step.parent
+
+    def sees(self, other: "Step") -> bool:
+        """Whether the operands of an earlier step are in scope here, once calls are inlined."""
+        around = set(self.ancestors())
+        enclosed = all(outer.name in CALLS or outer in around for outer in other.ancestors())
+        return enclosed and other.name not in LINKS
 
     def bind(self, *args: Any) -> list[Any]:
         """Runs the equation unchanged."""
@@ -89,32 +152,25 @@ class Program:
 
     Attributes:
         main: The outermost block.
-        steps: Every primitive and link, in order. A custom derivative rule is a single step.
+        steps: Every primitive and link, in order. A custom derivative rule is a single step, and
+            so is `searchsorted`.
         constants: The closed-over values.
+        users: The steps that take each value.
     """
 
     def __init__(self, jaxpr: Any, parent: Step | None = None) -> None:
         self.steps: list[Step] = []
         self.constants: list[Value] = []
         self.main = self._block(jaxpr, [Value(var.aval) for var in jaxpr.invars], parent)
+        self.users: dict[Value, list[Step]] = collections.defaultdict(list)
+        for step in self.steps:
+            for value in step.inputs:
+                self.users[value].append(step)
 
     def settle(self, update: Callable[[Step], bool]) -> None:
         """Sweeps the steps until `update` reports no change, which takes loops into account."""
         while sum(map(update, self.steps)):
             pass
-
-    def reached(self, sources: Iterable[Value], *, barriers: Collection[str] = ()) -> set[Value]:
-        """The values that depend on `sources`, other than through the steps named in `barriers`."""
-        found = set(sources)
-
-        def spread(step: Step) -> bool:
-            count = len(found)
-            if step.name not in barriers and not found.isdisjoint(step.inputs):
-                found.update(step.outputs)
-            return len(found) > count
-
-        self.settle(spread)
-        return found
 
     def _block(self, jaxpr: Any, inputs: list[Value], parent: Step | None) -> Block:
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -139,6 +195,9 @@ class Program:
         return Block(inputs, steps, list(map(read, jaxpr.outvars)))
 
     def _unfold(self, step: Step) -> list[Value]:
+        # Its insides differ between versions and methods, and say less than its name.
+        if step.helper == jaxprs.SEARCHSORTED:
+            step.name = jaxprs.SEARCHSORTED
         match step.name:
             case "jit" | "checkpoint":
                 return self._enter(step, step.params["jaxpr"], step.inputs)
@@ -237,6 +296,4 @@ def _borrowed_traceback(parent: Step | None) -> Any:
         return None
     if parent.traceback is not jaxprs.traceback_of(parent.eqn):
         return parent.traceback
-    if parent.name == "jit" and is_framework(jaxprs.file_of(parent.params["jaxpr"])):
-        return parent.traceback
-    return None
+    return parent.traceback if parent.helper else None

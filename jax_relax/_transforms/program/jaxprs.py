@@ -3,12 +3,15 @@
 JAX may change any of it in any release. `tests/transforms/test_jaxprs.py` holds each to account.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn as Eqn
 from jax.extend.core import Literal as Literal
+
+_SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 
 # The parameters that are read, by primitive. A step has no others.
 PARAMS = {
@@ -22,28 +25,31 @@ PARAMS = {
     "cond": ("branches",),
     "scan": ("jaxpr", "length", "reverse", "unroll"),
     "while": ("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"),
-    "argmax": ("axes",),
-    "argmin": ("axes",),
-    "sort": ("num_keys",),
-    "gather": ("dimension_numbers", "mode", "slice_sizes"),
+    **dict.fromkeys(["argmax", "argmin"], ("axes",)),
+    **dict.fromkeys(["reduce_sum", "reduce_prod", "reduce_max", "reduce_min"], ("axes",)),
+    **dict.fromkeys(["reduce_and", "reduce_or"], ("axes",)),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin"], ("axis",)),
+    **dict.fromkeys(["top_k", "stack", "unstack"], ("axis",)),
+    "approx_top_k": ("reduction_dimension", "is_max_k"),
+    "sort": ("dimension", "num_keys"),
+    "gather": ("dimension_numbers", "fill_value", "mode", "slice_sizes"),
     "dynamic_slice": ("slice_sizes",),
-    "iota": ("dimension",),
-    "concatenate": ("dimension",),
+    **dict.fromkeys(["scatter", *_SCATTERS], ("dimension_numbers", "mode")),
+    "dot_general": ("dimension_numbers", "precision"),
+    **dict.fromkeys(["iota", "concatenate"], ("dimension",)),
     "broadcast_in_dim": ("broadcast_dimensions",),
-    "reshape": ("dimensions",),
+    **dict.fromkeys(["reshape", "rev"], ("dimensions",)),
+    "transpose": ("permutation",),
 }
 
 # These hold a jaxpr, and their derivative does not depend on its being smooth.
-NEED_NO_OPENING = frozenset(
-    {
-        *("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
-        *("custom_linear_solve", "custom_root"),
-    }
-)
+NEED_NO_OPENING = frozenset({"custom_linear_solve", "custom_root"})
 
 # The names of the jitted helpers that some of JAX's functions trace to.
-ONE_HOT, WHERE, REMAINDER, HEAVISIDE = "_one_hot", "_where", "remainder", "heaviside"
-BINNING = ("digitize", "searchsorted")
+ONE_HOT, WHERE, HEAVISIDE = "_one_hot", "_where", "heaviside"
+BERNOULLI, GUMBEL, UNIFORM = "_bernoulli", "_gumbel", "_uniform"
+DIGITIZE, SEARCHSORTED = "digitize", "searchsorted"
+DIVISIONS = frozenset({"remainder", "floor_divide", "divmod"})
 
 # One name for what JAX's versions and flags spell differently. The capitalised ones are classes.
 _ALIASES = {
@@ -53,7 +59,6 @@ _ALIASES = {
     "CustomVJPTraced": "custom_vjp_call",
     "CustomRoot": "custom_root",
     "CheckpointName": "name",
-    "SearchSorted": "searchsorted",
 }
 
 UNKNOWN = "unknown:"  # Before the name of a primitive that holds a program we cannot open.
@@ -89,6 +94,12 @@ def bind(eqn: Eqn, traceback: Any, args: tuple[Any, ...]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def checkpointed(params: dict[str, Any], body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body`, under a checkpoint like the one that has these parameters."""
+    prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])
+
+
 def context(eqn: Eqn) -> Any:
     """Restores the settings that an equation was traced under, such as the mesh."""
     return eqn.ctx.manager
@@ -97,6 +108,17 @@ def context(eqn: Eqn) -> Any:
 def traceback_of(eqn: Eqn) -> Any:
     """The frames that made an equation, from the innermost; or None."""
     return eqn.source_info.traceback
+
+
+def scopes_of(eqn: Eqn) -> list[str]:
+    """The names of the `jax.named_scope` blocks around an equation, within its own jaxpr."""
+    entries = eqn.source_info.name_stack.stack
+    return [entry.name for entry in entries if type(entry).__name__ == "Scope"]
+
+
+def signature(eqn: Eqn) -> Hashable:
+    """Equal for equations that do the same to their operands."""
+    return eqn.primitive, *sorted(eqn.params.items())
 
 
 def file_of(jaxpr: Any) -> str:

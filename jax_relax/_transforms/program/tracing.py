@@ -1,9 +1,10 @@
 """Traces one call of a function, leaving as much as possible as the caller gave it."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ class Trace:
         result: What the function returned, with a `Value` for each traced array.
         changes: The NNX variables that it changed, in the same form, for `arguments.update`.
         arguments: The positional arguments, the keyword arguments, and the function's own object.
+        function: The one that was traced.
     """
 
     program: Program
@@ -32,6 +34,37 @@ class Trace:
     result: Any
     changes: dict[Any, Any]
     arguments: Arguments
+    function: Callable[..., Any]
+
+    @property
+    def groups(self) -> list[list[Value]]:
+        """The outputs. Those of the `aux` in `(loss, aux)` come apart, since they train nothing."""
+        match self.result:
+            case (Value(shape=(), is_inexact=True) as loss, aux):
+                return [[loss], values_in(aux)]
+        return [values_in(self.result)]
+
+    def traced_floats(self) -> dict[Value, str]:
+        """The closed-over values that could be differentiated, and their names."""
+        names = {id(leaf.value): self.name_of(leaf) for leaf in self.arguments.leaves}
+        return {
+            value: names.get(id(value.constant), "a closed-over array")
+            for value in self.program.constants
+            if value.is_inexact and is_traced(value.constant)
+        }
+
+    def name_of(self, leaf: Leaf) -> str:
+        """The name of the leaf's argument, and its path."""
+        count = self.arguments.count - 2
+        if leaf.argument >= count:
+            return ("kwargs", "self")[leaf.argument - count] + leaf.path
+        try:
+            parameters = list(inspect.signature(self.function).parameters.values())
+        except ValueError:
+            parameters = []
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names += [f"args[{position}]" for position in range(len(names), count)]
+        return names[leaf.argument] + leaf.path
 
 
 def trace(
@@ -64,7 +97,7 @@ def trace(
     examples = [leaf.value for leaf in inputs]
 
     def program_of_call() -> Program:
-        with without_scan3():
+        with without_scan3(), _haiku_unchanged():
             return Program(jax.make_jaxpr(flat_call)(*examples))
 
     try:
@@ -77,7 +110,7 @@ def trace(
     result, changes = jax.tree.unflatten(
         structure, [next(outputs) if leaf is None else leaf for leaf in returned]
     )
-    return Trace(program, inputs, result, changes, arguments)
+    return Trace(program, inputs, result, changes, arguments, fn)
 
 
 def values_in(tree: Any) -> list[Value]:
@@ -108,6 +141,28 @@ def _check_outside_linen(leaves: list[Leaf]) -> None:
                 f"A function cannot be traced from inside the Linen module {type(module).__name__}"
                 ", whose variables it would corrupt. Pass model.apply, or the loss that calls it."
             )
+
+
+@contextlib.contextmanager
+def _haiku_unchanged() -> Iterator[None]:
+    """Inside `hk.transform`, new parameters, state and keys would keep our tracers too."""
+
+    def variables() -> list[Any]:
+        hk: Any = sys.modules.get("haiku")
+        with contextlib.suppress(ValueError):  # Raised outside a transform.
+            getters = (
+                (hk.get_params, hk.get_current_state, hk.maybe_get_rng_sequence_state) if hk else ()
+            )
+            return jax.tree.leaves([get() for get in getters])
+        return []
+
+    before = variables()
+    yield
+    if set(map(id, variables())) != set(map(id, before)):
+        raise ValueError(
+            "A function that makes parameters, sets state or draws keys cannot be traced from "
+            "inside hk.transform. Wrap the transformed function's apply, or the loss that calls it."
+        )
 
 
 def _on_device(x: Any) -> Any:

@@ -1,77 +1,116 @@
-"""What a value can have to do with an argmax, and what a step can do with such a value."""
+"""What is known, before anything runs, of how an integer or flag depends on discrete steps."""
 
 import dataclasses
-import enum
-from typing import ClassVar, NamedTuple
+from collections.abc import Hashable
+from typing import Self
 
-import numpy as np
-
+from jax_relax._transforms.primitives.axes import AxisMap
 from jax_relax._transforms.program.graph import Step, Value
 
 
 @dataclasses.dataclass(frozen=True)
-class Fact:
-    """The value depends on the argmax or argmin `choice`, and no gradient knows it yet."""
+class Term:
+    """One choice that each entry of a value depends on.
 
-    choice: Step = dataclasses.field(compare=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class Index(Fact):
-    """Each entry is a chosen index, or has nothing to do with a choice, as a start token."""
-
-    classes: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Flags(Fact):
-    """Entries of the one-hot of a choice, or of its complement.
-
-    They are not `certain` if the range is data, and may turn out to be labels when it is run.
+    Attributes:
+        origin: Names an array of choices.
+        axes: Pairs an axis of the value with the axis of that array that runs along it. Along any
+            other axis, all entries depend on the same choice.
+        classes: How many outcomes the choice has.
+        table: The value under each outcome, if that is known and alike for all entries.
     """
 
-    certain: bool
-    classes: ClassVar[int] = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Mapped(Fact):
-    """`table[index]`, since `step`. Indexing computes `i < 0` and `i + n` only to return to `i`."""
-
+    origin: Hashable
+    axes: tuple[tuple[int, int], ...]
     classes: int
-    index: Value
-    table: np.ndarray = dataclasses.field(compare=False)
-    step: Step = dataclasses.field(compare=False)
+    table: tuple[float, ...] | None = None
 
-
-@dataclasses.dataclass(frozen=True)
-class Lost(Fact):
-    """The choice could not be followed through `step`. It is an error to reach a float output."""
-
-    step: Step = dataclasses.field(compare=False)
-
-
-class Role(enum.Enum):
-    """What a step does with the shadows of its operands."""
-
-    CHOOSE = enum.auto()  # Makes one.
-    KEEP = enum.auto()  # Passes one on.
-    MOVE = enum.auto()  # Rearranges them, as it does the operands.
-    NEGATE = enum.auto()  # Takes the complement of flags.
-    COMPARE = enum.auto()  # Turns an index into flags.
-    CAST = enum.auto()  # This and the next three give a float its gradient.
-    PRODUCT = enum.auto()
-    BLEND = enum.auto()
-    READ = enum.auto()
+    @classmethod
+    def per_entry(
+        cls, origin: Hashable, value: Value, classes: int, table: tuple[float, ...] | None = None
+    ) -> Self:
+        """For a value in which each entry has a choice of its own."""
+        axes = tuple((axis, axis) for axis, size in enumerate(value.shape) if size != 1)
+        return cls(origin, axes, classes, table)
 
     @property
-    def gives_gradient(self) -> bool:
-        return self in (Role.CAST, Role.PRODUCT, Role.BLEND, Role.READ)
+    def key(self) -> Hashable:
+        """Equal for terms whose entries depend on the very same choices."""
+        return self.origin, self.axes, self.classes
+
+    @property
+    def varying(self) -> set[int]:
+        return {axis for axis, _ in self.axes}
+
+    @property
+    def is_identity(self) -> bool:
+        return self.table == tuple(range(self.classes))
+
+    @property
+    def is_constant(self) -> bool:
+        """As for the `i < 0` with which indexing checks an index."""
+        return self.table is not None and len(set(self.table)) == 1
+
+    def along(self, axes: AxisMap) -> Self | None:
+        """The term of a step's output, or None if the step mixes different choices."""
+        if not self.varying <= axes.keys():
+            return None
+        return dataclasses.replace(self, axes=tuple(sorted((axes[a], b) for a, b in self.axes)))
 
 
-class Use(NamedTuple):
-    """A step's role, the values whose shadows it takes, and the class axis of a comparison."""
+@dataclasses.dataclass(frozen=True)
+class Fact:
+    """A value depends on the discrete step `source`, and perhaps on others.
 
-    role: Role
-    operands: list[Value]
-    axis: int = 0
+    With `terms`, its shadow says what it would be under each outcome of each choice, and any
+    function of it can be followed. Without, it is a number with a slope, which can be added up.
+
+    Attributes:
+        terms: The choices.
+        is_flag: Whether it is a number that is 0 or 1.
+        is_ordinal: Whether it moves one step at a time, as a count or a rounded float does, so
+            that its neighbours are the other values that it could have had.
+    """
+
+    source: Step = dataclasses.field(compare=False)
+    terms: tuple[Term, ...] = ()
+    is_flag: bool = False
+    is_ordinal: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.terms) and all(term.is_constant for term in self.terms)
+
+    @property
+    def is_index(self) -> bool:
+        """Whether it is a function of choices among classes."""
+        return bool(self.terms) and not self.is_ordinal
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it is a number without terms that is no mere flag."""
+        return not self.terms and not self.is_flag
+
+    def is_binary(self, value: Value) -> bool:
+        """Whether the value is 0 or 1, whatever is chosen."""
+        tables = [term.table for term in self.terms]
+        is_known = bool(tables) and all(t is not None and set(t) <= {0, 1} for t in tables)
+        return self.is_flag or value.is_bool or is_known
+
+    def terms_of(self, value: Value) -> tuple[Term, ...]:
+        """The terms, with a flag as a choice of two values and a count as one of its neighbours."""
+        if self.terms or not (self.is_flag or self.is_ordinal):
+            return self.terms
+        return (Term.per_entry(value, value, 2, (0, 1) if self.is_flag else None),)
+
+
+def number(facts: dict[Value, Fact], *, is_flag: bool, keeps_steps: bool = True) -> Fact:
+    """The fact of a number that is computed from these operands.
+
+    A sum of flags is a count, unless the step has weighted them: then it does not keep steps.
+    """
+    ordinal = (f.is_ordinal or (keeps_steps and f.is_binary(v)) for v, f in facts.items())
+    source = max(facts.values(), key=lambda fact: not fact.is_ordinal).source
+    if is_flag:
+        return Fact(source, is_flag=True, is_ordinal=all(f.is_ordinal for f in facts.values()))
+    return Fact(source, is_ordinal=all(ordinal))

@@ -1,190 +1,153 @@
-"""Runs a program as it stands, with shadows beside the indices that a plan names."""
+"""Runs a program as it stands, with shadows beside the values that a plan names."""
 
-import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
+from jax_relax._transforms.primitives.dataflow import routes
 from jax_relax._transforms.program import graph, jaxprs
 from jax_relax._transforms.program.graph import Block, Step, Value
-from jax_relax._transforms.relaxation import shadows
-from jax_relax._transforms.relaxation.facts import Flags, Index, Mapped, Role, Use
-from jax_relax._transforms.relaxation.reads import Read
-from jax_relax._transforms.relaxation.shadows import Relaxation
-from jax_relax._transforms.relaxation.tracking import MOVED, Plan
+from jax_relax._transforms.relaxation import guards
+from jax_relax._transforms.relaxation.facts import Fact
+from jax_relax._transforms.relaxation.moves import Move, shadow_as
+from jax_relax._transforms.relaxation.planner import Plan
+from jax_relax._transforms.relaxation.protection import Protection
+from jax_relax._transforms.relaxation.shadows import Scope, Shadow
+from jax_relax._transforms.relaxation.uses import Source, Use
 
 # An array and its shadow, if it needs one: what crosses the edge of a loop, branch or checkpoint.
-Pair = tuple[Any, Array | None]
-
-
-class _Arrays(dict[Value, Any]):
-    def __missing__(self, value: Value) -> Any:
-        return value.constant
+Pair = tuple[Any, Shadow | None]
 
 
 class Interpreter:
-    """The arrays and shadows of one scope. Inner scopes close over those of the outer."""
+    """Opens the calls, loops and branches that it has work in, and runs all else unchanged."""
 
-    def __init__(self, plan: Plan, relaxation: Relaxation) -> None:
-        self.plan, self.relaxation = plan, relaxation
-        self.opened = {outer for step in plan.uses for outer in step.ancestors()}
-        self.arrays = _Arrays()
-        self.shadows: dict[Value, Array] = {}
+    def __init__(self, plan: Plan, protection: Protection) -> None:
+        self.plan, self.protection = plan, protection
+        uses = [use for uses in plan.uses.values() for use in uses]
+        read = [value.source for use in uses for value in use.operands if value.source]
+        steps = [*plan.uses, *plan.cut, *protection.poles, *protection.borders]
+        self.opened = {outer for step in steps for outer in step.ancestors()} - plan.cut
+        self.opened |= {o for step in read for o in step.ancestors() if o.name in graph.CALLS}
+        self.moved = {v: f for use in uses if isinstance(use, Move) for v, f in use.facts.items()}
 
-    def run(self, block: Block) -> None:
+    def run(self, block: Block, scope: Scope) -> None:
         """Computes the values of a block whose inputs are in scope."""
         for step in block.steps:
-            if step in self.plan.uses:
-                with jaxprs.context(step.eqn):
-                    self._use(step, self.plan.uses[step])
-            elif step not in self.opened:
-                self.arrays.update(zip(step.outputs, step.bind(*self._operands(step)), strict=True))
+            guarded = {
+                value: scope.arrays[value] for value in self.protection.borders.get(step, [])
+            }
+            scope.arrays.update(
+                {v: guards.finite(x, forward_mode=False) for v, x in guarded.items()}
+            )
+            if step not in self.opened:
+                self._primitive(step, scope)
             elif step.name in graph.CALLS:
-                self.run(step.blocks[0])
+                self.run(step.blocks[0], scope)
             elif step.name == "checkpoint":
-                self._checkpoint(step)
+                self._checkpoint(step, scope)
             elif step.name == "cond":
-                self._cond(step)
+                self._cond(step, scope)
             else:
-                self._scan(step)
+                self._scan(step, scope)
+            scope.arrays.update(guarded)
 
-    def _use(self, step: Step, use: Use) -> None:
-        args, output = self._operands(step), step.outputs[0]
-        if use.role is Role.CHOOSE:
-            # So that `diagnose`, or a second `relax`, sees that this choice is taken care of.
-            args = lax.stop_gradient(args)
-        if use.role is Role.PRODUCT:
-            args = [
-                self._cast(jnp.asarray(arg, output.aval.dtype), value)
-                if value in use.operands
-                else arg
-                for value, arg in zip(step.inputs, args, strict=True)
-            ]
-        results = step.bind(*args)
-        if use.role.gives_gradient:
-            results = [self._with_gradient(step, use, results[0])]
-        self.arrays.update(zip(step.outputs, results, strict=True))
-        if not self.plan.shadowed.isdisjoint(step.outputs):
-            for value, shadow in zip(step.outputs, self._shadows(step, use), strict=True):
-                self.shadows[value] = jnp.broadcast_to(shadow, (*value.shape, shadow.shape[-1]))
+    def _primitive(self, step: Step, scope: Scope) -> None:
+        args, uses = scope.operands(step), self.plan.uses.get(step, [])
+        if step in self.protection.poles:
+            with jaxprs.context(step.eqn):
+                results = [guards.without_poles(step, args, self.protection.poles[step])]
+        elif step in self.plan.cut:
+            results = step.bind(*lax.stop_gradient(args))
+        elif any(isinstance(use, Source) for use in uses):
+            # So that `diagnose`, or a second `relax`, sees that this step is taken care of.
+            results = step.bind(*lax.stop_gradient(args))
+            if smooth := [n for n in range(len(results)) if routes(step, n)]:
+                usual = step.bind(*args)
+                results = [usual[n] if n in smooth else x for n, x in enumerate(results)]
+        else:
+            results = step.bind(*args)
+        scope.arrays.update(zip(step.outputs, results, strict=True))
+        with jaxprs.context(step.eqn):
+            self._apply(uses, scope)
 
-    def _with_gradient(self, step: Step, use: Use, result: Array) -> Array:
-        given = {value: self.shadows[value] for value in use.operands}
-        forward_mode = self.relaxation.forward_mode
-        if use.role is Role.CAST:
-            return self._cast(result, step.inputs[0])
-        if use.role is Role.BLEND:
-            cases = self._operands(step)[1:]
-            return shadows.blend(result, given[step.inputs[0]], *cases, forward_mode=forward_mode)
-        if read := Read.of(step):
-            return read.with_gradient(result, self.arrays, given, forward_mode)
-        return result
+    def _apply(self, uses: list[Use], scope: Scope) -> None:
+        parts: dict[Value, list[tuple[Any, Fact]]] = {}
+        for use in uses:
+            if use.revived:
+                scope.arrays.update(use.results(scope))
+            for value, shadow in use.shadows(scope).items() if use.facts else ():
+                parts.setdefault(value, []).append((shadow, use.facts[value]))
+        for value, found in parts.items():
+            if scope.facts[value].terms:
+                scope.shadows[value] = tuple(each for shadow, _ in found for each in shadow)
+            else:
+                variations = (scope.as_variation(*part, value) for part in found)
+                scope.shadows[value] = functools.reduce(jnp.add, variations)
 
-    def _cast(self, result: Array, operand: Value) -> Array:
-        return shadows.cast(
-            result,
-            self.shadows[operand],
-            is_flags=isinstance(self.plan.facts[operand], Flags),
-            forward_mode=self.relaxation.forward_mode,
-        )
+    def _checkpoint(self, step: Step, scope: Scope) -> None:
+        def body() -> list[Pair]:
+            inner = scope.inner()
+            self.run(step.blocks[0], inner)
+            return [(inner.arrays[value], inner.shadows.get(value)) for value in step.outputs]
 
-    def _shadows(self, step: Step, use: Use) -> list[Array]:
-        if use.role is Role.CHOOSE:
-            scores = jnp.asarray(self.arrays[step.inputs[0]])
-            scores = -scores if step.name == "argmin" else scores
-            return [self.relaxation.shadow(scores, step.params["axes"][0])]
-        if use.role is Role.MOVE:
-            return self._moved(step)
-        shadow = self.shadows[use.operands[0]]
-        if use.role is Role.COMPARE:
-            (other,) = (value for value in step.inputs if value not in use.operands)
-            shadow = shadows.compared(shadow, jnp.asarray(self.arrays[other]), use.axis)
-        is_complement = use.role is Role.NEGATE or (use.role, step.name) == (Role.COMPARE, "ne")
-        return [-shadow if is_complement else shadow]
+        _write(scope, step.outputs, jaxprs.checkpointed(step.params, body)())
 
-    def _moved(self, step: Step) -> list[Array]:
-        args, moved = self._operands(step), MOVED[step.name]
+    def _cond(self, step: Step, scope: Scope) -> None:
+        def branch(block: Block) -> list[Pair]:
+            inner = scope.inner()
+            self.run(block, inner)
+            return self._pairs(inner, block.outputs, step.outputs)
 
-        def move(*entries: Array) -> list[Array]:
-            args[moved] = entries
-            return step.bind(*args)
+        branches = [functools.partial(branch, block) for block in step.blocks]
+        _write(scope, step.outputs, lax.switch(scope.arrays[step.inputs[0]], branches))
+        for value in step.outputs:
+            self._apply(self.plan.uses.get(value.source, []), scope)  # type: ignore[arg-type]
 
-        return shadows.moved(
-            move, [self._shadow_as(v, step.outputs[0]) for v in step.inputs[moved]]
-        )
-
-    def _checkpoint(self, step: Step) -> None:
-        body = functools.partial(self._call, step.blocks[0], step.outputs)
-        prevent_cse = any(jax.tree.leaves(step.params["prevent_cse"]))
-        recomputed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=step.params["policy"])
-        self._write(step.outputs, recomputed())
-
-    def _cond(self, step: Step) -> None:
-        branches = [functools.partial(self._call, block, step.outputs) for block in step.blocks]
-        self._write(step.outputs, lax.switch(self.arrays[step.inputs[0]], branches))
-
-    def _scan(self, step: Step) -> None:
+    def _scan(self, step: Step, scope: Scope) -> None:
         (block,), (start, stop) = step.blocks, graph.carry_span(step)
         carry, slices = block.inputs[start:stop], block.inputs[stop:]
         final, stacked = step.outputs[: len(carry)], step.outputs[len(carry) :]
 
         # The next step and the code after the loop may each want a shadow of the carry, or not.
+        def state_of(scope: Scope, values: list[Value]) -> tuple[list[Pair], list[Any]]:
+            after = self._pairs(scope, values, final)
+            return self._pairs(scope, values, carry), [shadow for _, shadow in after]
+
         def body(state: tuple[list[Pair], Any], xs: list[Pair]) -> tuple[Any, list[Pair]]:
-            scope = self._scope()
-            scope._write(carry + slices, state[0] + xs)
-            scope.run(block)
+            inner = scope.inner()
+            _write(inner, carry + slices, state[0] + xs)
+            self.run(block, inner)
             updated, emitted = block.outputs[: len(carry)], block.outputs[len(carry) :]
-            return scope._state(updated, carry, final), scope._pairs(emitted, stacked)
+            return state_of(inner, updated), self._pairs(inner, emitted, stacked)
 
         (last, final_shadows), ys = lax.scan(
             body,
-            self._state(step.inputs[start:stop], carry, final),
-            self._pairs(step.inputs[stop:], slices),
+            state_of(scope, step.inputs[start:stop]),
+            self._pairs(scope, step.inputs[stop:], slices),
             **{name: step.params[name] for name in ("length", "reverse", "unroll")},
         )
         arrays = (array for array, _ in last)
-        self._write(step.outputs, [*zip(arrays, final_shadows, strict=True), *ys])
+        _write(scope, step.outputs, [*zip(arrays, final_shadows, strict=True), *ys])
 
-    def _state(
-        self, values: list[Value], carry: list[Value], final: list[Value]
-    ) -> tuple[list[Pair], list[Array | None]]:
-        return self._pairs(values, carry), [shadow for _, shadow in self._pairs(values, final)]
-
-    def _call(self, block: Block, targets: list[Value]) -> list[Pair]:
-        scope = self._scope()
-        scope.run(block)
-        return scope._pairs(block.outputs, targets)
-
-    def _scope(self) -> Self:
-        scope = copy.copy(self)
-        scope.arrays, scope.shadows = _Arrays(self.arrays), dict(self.shadows)
-        return scope
-
-    def _operands(self, step: Step) -> list[Any]:
-        return [self.arrays[value] for value in step.inputs]
-
-    def _pairs(self, values: list[Value], targets: list[Value]) -> list[Pair]:
+    def _pairs(self, scope: Scope, values: list[Value], targets: list[Value]) -> list[Pair]:
         """The `values`, each with the shadow that it must have to become its target."""
-        return [
-            (self.arrays[v], self._shadow_as(v, target) if target in self.plan.shadowed else None)
-            for v, target in zip(values, targets, strict=True)
-        ]
 
-    def _shadow_as(self, value: Value, target: Value) -> Array:
-        fact = self.plan.facts[target]
-        assert isinstance(fact, Index | Flags | Mapped)
-        if value in self.shadows and type(self.plan.facts[value]) is type(fact):
-            return shadows.resized(self.shadows[value], fact.classes)
-        # Made from the array, so that it is spread over a mesh in the same way.
-        zeros = jnp.zeros_like(self.arrays[value], self.relaxation.dtype)
-        return jnp.broadcast_to(zeros[..., None], (*value.shape, fact.classes))
+        def shadow(value: Value, target: Value) -> Shadow | None:
+            if target not in self.moved:
+                return None
+            is_compact = target.source is not None and target.source.name != graph.RESIZE
+            return shadow_as(scope, value, self.moved[target], is_link=is_compact)
 
-    def _write(self, values: list[Value], pairs: Sequence[Pair]) -> None:
-        for value, (array, shadow) in zip(values, pairs, strict=True):
-            self.arrays[value] = array
-            if shadow is not None:
-                self.shadows[value] = shadow
+        return [(scope.arrays[v], shadow(v, t)) for v, t in zip(values, targets, strict=True)]
+
+
+def _write(scope: Scope, values: list[Value], pairs: Sequence[Pair]) -> None:
+    for value, (array, shadow) in zip(values, pairs, strict=True):
+        scope.arrays[value] = array
+        if shadow is not None:
+            scope.shadows[value] = shadow

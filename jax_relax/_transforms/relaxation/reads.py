@@ -1,168 +1,192 @@
-"""Gives indexing the gradient of `gather`, whichever of its many forms it takes."""
+"""Reads and writes at a chosen index, with the gradient of `gather` over each class's result."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jax_relax._core import rules
-from jax_relax._core.products import Products
-from jax_relax._selection.readout import Table, steer
+from jax_relax._transforms.primitives import constants
+from jax_relax._transforms.primitives.axes import relaid
+from jax_relax._transforms.primitives.discrete import Sorted
+from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.program.graph import Step, Value
-from jax_relax._transforms.relaxation import constants
-from jax_relax._transforms.relaxation.shadows import attach
+from jax_relax._transforms.relaxation.facts import Fact, number
+from jax_relax._transforms.relaxation.rows import in_sorted_order, steered
+from jax_relax._transforms.relaxation.shadows import Alternatives, Scope, Shadow, varied
+from jax_relax._transforms.relaxation.uses import Use
+from jax_relax._transforms.relaxation.windows import Jump, Places, Windows
 
 
-@dataclasses.dataclass(frozen=True)
-class Read:
-    """A `gather` or `dynamic_slice` in one form: windows `[*positions, *sizes]` of an operand.
+@dataclasses.dataclass(eq=False)
+class _Indexed(Use):
+    windows: Windows
+    jumps: list[Jump]
 
-    Attributes:
-        operand: The array that is read.
-        positions: The shape of the indices.
-        sizes: The shape of a window, of the operand's rank.
-        starts: For some axes of the operand, where each window starts.
-        aligned: For others, the axis of `positions` that runs along them, as a batch axis does.
-        window_axes: The axes of the step's result that lie within a window.
-        fills: Whether a window that is out of range is dropped, and not clipped.
-    """
+    def _options(self, scope: Scope, jump: Jump, extra: int = 0) -> tuple[Any, int, dict[int, Any]]:
+        """The weights of a choice, and the arguments of `Places.for_each`.
 
-    operand: Value
-    positions: tuple[int, ...]
-    sizes: tuple[int, ...]
-    starts: dict[int, Value]
-    aligned: dict[int, int]
-    window_axes: tuple[int, ...]
-    fills: bool
+        They get `extra` axes of size 1, for the classes of other choices.
+        """
+        found = self.windows.alternatives(scope, jump)
+        (dim, first), *others = found.items()
+        length, term = self.step.inputs[0].shape[dim], jump.term
+        weights, classes = first.weights, term.classes
+        outcomes = {dim: alternatives.outcomes for dim, alternatives in found.items()}
+        if not others and self.windows.sizes[dim] == 1:
+            if term.is_identity and classes <= length:
+                outcomes[dim] = None
+            elif self._is_cheaper_by_row(first, length):
+                weights, classes, outcomes[dim] = self._by_row(scope, jump, first), length, None
+        weights, outcomes = jax.tree.map(
+            lambda x: jnp.expand_dims(x, range(x.ndim - 1, x.ndim - 1 + extra)), (weights, outcomes)
+        )
+        return weights, classes, outcomes
+
+    def _is_cheaper_by_row(self, alternatives: Alternatives, length: int) -> bool:
+        return False
+
+    def _by_row(self, scope: Scope, jump: Jump, alternatives: Alternatives) -> Array:
+        (dim,), outcomes = jump.members, alternatives.outcomes.astype(int)
+        start, length = self.windows.starts[dim], self.step.inputs[0].shape[dim]
+        rows = jnp.clip(outcomes, 0, length - 1)
+        if self.windows.fills:  # It would read NaN, which counts as no change.
+            actual = start.of(jnp.asarray(scope.arrays[start.value])).astype(int)
+            rows = jnp.where(rows == outcomes, rows, actual[..., None])
+        return scope.by_value(alternatives._replace(outcomes=rows), jump.term, length)
+
+
+@dataclasses.dataclass(eq=False)
+class Read(_Indexed):
+    """A gather or a dynamic slice. From a table of integers, the result is an index again."""
 
     @classmethod
-    def of(cls, step: Step) -> Self | None:
-        """None for any other step, and for indices that cannot be told apart by axis."""
-        if step.name not in ("gather", "dynamic_slice"):
+    def plan(cls, step: Step, facts: dict[Value, Fact]) -> "Read | None":
+        windows, (output,) = Windows.of(step), step.outputs
+        if not output.is_numeric or (jumps := windows.jumps(facts)) is None:
             return None
-        (operand, *indices), sizes = step.inputs, tuple(step.params["slice_sizes"])
-        if step.name == "dynamic_slice":
-            axes = tuple(range(len(sizes)))
-            return cls(operand, (), sizes, dict(enumerate(indices)), {}, axes, fills=False)
-        numbers, columns = step.params["dimension_numbers"], _columns(indices[0], step)
-        if len(columns) != len(numbers.start_index_map):
+        operands = windows.operands(jumps)
+        if not jumps or not output.size or output.is_inexact:
+            return cls(
+                step, operands, {}, step.outputs if jumps and output.size else [], windows, jumps
+            )
+        moved = (jump.term.along(_result_axes(windows)) for jump in jumps)
+        terms = tuple(dataclasses.replace(term, table=None) for term in moved if term)
+        source = max((facts[value] for value in operands), key=lambda fact: not fact.is_ordinal)
+        fact = Fact(source.source, terms, is_ordinal=source.is_ordinal)
+        return cls(step, operands, {output: fact}, [], windows, jumps)
+
+    def shadows(self, scope: Scope) -> dict[Value, Shadow]:
+        windows, (output,) = self.windows, self.step.outputs
+        places, rank, shadow = windows.located(scope), len(windows.positions), []
+        lay_out = functools.partial(
+            relaid, axes=_result_axes(windows), rank=len(output.shape), trailing=1
+        )
+        for jump in self.jumps:
+            weights, *options = self._options(scope, jump)
+            rows = jnp.moveaxis(self._read(scope, places.for_each(*options)), rank, -1)
+            outcomes = windows.out_of_form(rows, output.shape)
+            shadow.append(Alternatives(jax.tree.map(lay_out, weights), outcomes))
+        return {output: tuple(shadow)}
+
+    def results(self, scope: Scope) -> dict[Value, Array]:
+        windows, (output,) = self.windows, self.step.outputs
+        result = windows.in_form(scope.arrays[output])
+        result = self._steered(scope, result, windows.located(scope), self.jumps)
+        return {output: windows.out_of_form(result, output.shape)}
+
+    def _steered(self, scope: Scope, result: Array, places: Places, jumps: list[Jump]) -> Array:
+        extra, relaxation = len(places.positions) - len(self.windows.positions), scope.relaxation
+        for count, jump in enumerate(jumps):
+            weights, *options = self._options(scope, jump, extra)
+            others = places.for_each(*options)
+            rows = self._read(scope, others)
+            if isinstance(weights, Sorted) and len(self.jumps) == 1:
+                return in_sorted_order(result, rows, weights, relaxation)
+            # In `table[i, j]`, the rows that j chooses among depend on i in their turn.
+            if earlier := [j for j in jumps[:count] if j.members.keys().isdisjoint(jump.members)]:
+                rows = jnp.broadcast_to(rows, others.positions + self.windows.sizes)
+                rows = self._steered(scope, rows, others, earlier)
+            weights = scope.dense(weights)
+            result = steered(result, rows, weights, forward_mode=relaxation.forward_mode)
+        return result
+
+    def _read(self, scope: Scope, places: Places) -> Array:
+        table = jnp.asarray(scope.arrays[self.step.inputs[0]])
+        return places.read(table, self.step.params.get("fill_value"))
+
+    def _is_cheaper_by_row(self, alternatives: Alternatives, length: int) -> bool:
+        """If each query has outcomes of its own, their rows would be copied for each."""
+        *queries, classes = alternatives.outcomes.shape
+        fill = self.step.params.get("fill_value")
+        is_plain = self.step.outputs[0].is_inexact and (fill is None or math.isnan(abs(fill)))
+        is_large = math.prod(queries) != 1 and math.prod(self.windows.sizes) != 1
+        return is_plain and is_large and length <= 4 * classes
+
+
+@dataclasses.dataclass(eq=False)
+class Write(_Indexed):
+    """A scatter or a dynamic update: `x + one_hot * (written - x)`, added up over the updates."""
+
+    @classmethod
+    def plan(cls, step: Step, facts: dict[Value, Fact]) -> "Write | None":
+        """None for a mask, too."""
+        windows, (output,) = Windows.of(step), step.outputs
+        if not output.is_numeric or (jumps := windows.jumps(facts)) is None:
             return None
-        batch = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-        return cls(
-            operand,
-            indices[0].shape[:-1],
-            sizes,
-            dict(zip(map(int, numbers.start_index_map), columns, strict=True)),
-            dict(zip(*batch, strict=True)),
-            tuple(map(int, numbers.offset_dims)),
-            step.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP,
-        )
+        if not jumps or not _updates(step).size:
+            return cls(step, [], {}, [], windows, [])
+        if any(map(constants.is_masking, (step.inputs[0], _updates(step)))):
+            return None
+        operands = windows.operands(jumps)
+        if output.is_inexact:
+            return cls(step, operands, {}, [output], windows, jumps)
+        fact = number({value: facts[value] for value in operands}, is_flag=output.is_bool)
+        # A choice moves a count from one entry to another.
+        fact = dataclasses.replace(fact, is_ordinal=fact.is_ordinal or _adds_flags(step))
+        return cls(step, operands, {output: fact}, [], windows, jumps)
 
-    def with_gradient(
-        self,
-        result: Array,
-        arrays: Mapping[Value, Array],
-        shadows: Mapping[Value, Array],
-        forward_mode: bool,
-    ) -> Array:
-        """The step's `result`, with a gradient for the starts that have `shadows`."""
-        if result.size == 0:
-            return result
-        operand, rank = arrays[self.operand], len(self.positions)
-        starts, aligned = self._locate(arrays, shadows)
+    def shadows(self, scope: Scope) -> dict[Value, Shadow]:
+        return {self.step.outputs[0]: self._change(scope)}
 
-        def steered(windows: Array, starts: dict[int, Array], chosen: list[int]) -> Array:
-            for count, dim in enumerate(chosen):
-                shadow = shadows[self.starts[dim]].reshape(*self.positions, -1)
-                sizes = list(windows.shape[rank:])
-                sizes[dim] = shadow.shape[-1]
-                others = {d: start for d, start in starts.items() if d != dim}
-                # In `table[i, j]`, the rows that j chooses among depend on i in their turn.
-                rows = steered(
-                    self._windows(operand, others, aligned, sizes), others, chosen[:count]
-                )
-                windows = _steer(windows, rows, shadow, dim=dim, forward_mode=forward_mode)
-            return windows
+    def results(self, scope: Scope) -> dict[Value, Array]:
+        (output,), forward_mode = self.step.outputs, scope.relaxation.forward_mode
+        return {
+            output: varied(scope.arrays[output], self._change(scope), forward_mode=forward_mode)
+        }
 
-        trailing = range(rank, result.ndim)
-        moved = jnp.moveaxis(result, self.window_axes, trailing)
-        chosen = [dim for dim, start in self.starts.items() if start in shadows]
-        windows = steered(moved.reshape(self.positions + self.sizes), starts, chosen)
-        return jnp.moveaxis(windows.reshape(moved.shape), trailing, self.window_axes)
-
-    def _locate(
-        self, arrays: Mapping[Value, Array], shadows: Mapping[Value, Array]
-    ) -> tuple[dict[int, Array], dict[int, int]]:
-        """`starts` and `aligned`, as small as can be: a table is never copied for each query."""
-        starts, aligned = {}, dict(self.aligned)
-        for dim, value in self.starts.items():
-            start, length = jnp.reshape(arrays[value], self.positions), self.operand.shape[dim]
-            axes = [a for a in range(start.ndim) if value in shadows or constants.varies(value, a)]
-            if value not in shadows and self.sizes[dim] == length and not self.fills:
-                continue
-            match axes:
-                case [axis] if (
-                    (start.shape[axis], self.sizes[dim]) == (length, 1)
-                    and axis not in aligned.values()
-                    and constants.is_range(value, axis)
-                ):
-                    aligned[dim] = axis
-                case _:
-                    kept = (slice(None if a in axes else 1) for a in range(start.ndim))
-                    starts[dim] = start[tuple(kept)]
-        return starts, aligned
-
-    def _windows(
-        self, operand: Array, starts: dict[int, Array], aligned: dict[int, int], sizes: list[int]
-    ) -> Array:
-        """`[*positions, *sizes]`, with size 1 for the positions that all read the same window."""
-        rank = len(self.positions)
-        shape = [n if a in aligned.values() else 1 for a, n in enumerate(self.positions)]
-        if not starts:
-            limits = [operand.shape[d] if d in aligned else size for d, size in enumerate(sizes)]
-            operand = lax.slice(operand, [0] * len(sizes), limits)
-            batch = sorted(aligned, key=aligned.__getitem__)
-            return jnp.moveaxis(operand, batch, range(len(batch))).reshape(*shape, *sizes)
-        columns = {dim: start.astype(int) for dim, start in starts.items()}
-        columns |= {dim: lax.broadcasted_iota(int, shape, axis) for dim, axis in aligned.items()}
-        return lax.gather(
-            operand,
-            jnp.stack(jnp.broadcast_arrays(*columns.values()), axis=-1),
-            lax.GatherDimensionNumbers(tuple(range(rank, rank + len(sizes))), (), tuple(columns)),
-            sizes,
-            mode="fill" if self.fills else "clip",
-            fill_value=0,
-        )
+    def _change(self, scope: Scope) -> Array:
+        write, rank = rule_of(self.step).write, len(self.windows.positions)
+        assert write is not None
+        target = scope.as_float(self.step.inputs[0])
+        updates = jnp.expand_dims(self.windows.in_form(scope.as_float(_updates(self.step))), rank)
+        total = jnp.zeros_like(target)
+        for jump in self.jumps:
+            weights, *options = self._options(scope, jump)
+            old, add_back = jax.vjp(self.windows.located(scope).for_each(*options).read, target)
+            gaps = write(old, updates) - old
+            weights = jnp.expand_dims(scope.dense(weights), range(rank + 1, old.ndim))
+            total += add_back(rules.summed_to(weights * _finite(gaps), lax.stop_gradient(old)))[0]
+        return total
 
 
-def _columns(indices: Value, step: Step) -> list[Value]:
-    """The parts `[..., 1]` that indexing joined into the indices of a gather."""
-    source = indices.source
-    if source is None or source.name != "concatenate" or source.parent is not step.parent:
-        return [indices]
-    is_joined = source.params["dimension"] == len(indices.shape) - 1
-    return source.inputs if is_joined else [indices]
+def _result_axes(windows: Windows) -> dict[int, int]:
+    """Where the axes of the positions are in the step's result."""
+    axes = range(len(windows.step.outputs[0].shape))
+    return dict(enumerate(axis for axis in axes if axis not in windows.window_axes))
 
 
-@functools.partial(jax.jit, static_argnames=("dim", "forward_mode"))
-def _steer(windows: Array, rows: Array, shadow: Array, *, dim: int, forward_mode: bool) -> Array:
-    """Gives the windows the derivatives of `shadow @ rows`, a product along their axis `dim`."""
-    rank = shadow.ndim - 1
-    batch = [axis for axis in range(rank) if rows.shape[axis] != 1]
-    order = [*batch, *(axis for axis in range(rank) if axis not in batch), rank]
-    batch_shape, features = [rows.shape[axis] for axis in batch], math.prod(windows.shape[rank:])
+def _updates(step: Step) -> Value:
+    return step.inputs[1 if step.name == "dynamic_update_slice" else 2]
 
-    def change(rows: Array, shadow: Array) -> Array:
-        rows = jnp.moveaxis(rules.skip_cotangent(rows, forward_mode=forward_mode), rank + dim, rank)
-        table = Table.of(rows.reshape(*batch_shape, shadow.shape[-1], features))
-        weights = shadow.transpose(order)
-        product = steer(Products.for_table(None, rows, forward_mode), table, weights, weights > 0)
-        return product.transpose(np.argsort(order).tolist()).reshape(windows.shape)
 
-    return attach(windows, change, rows, shadow, forward_mode=forward_mode)
+def _adds_flags(step: Step) -> bool:
+    return bool(constants.known_scalar(_updates(step)) == 1)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)

@@ -1,250 +1,227 @@
-"""Follows each index from its argmax to its uses, before anything is computed."""
+"""Follows each discrete result to its uses, before anything is computed."""
 
+import collections
 import dataclasses
+from collections.abc import Callable, Hashable
 
-import numpy as np
-
+from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.program import graph, jaxprs
 from jax_relax._transforms.program.graph import Program, Step, Value
-from jax_relax._transforms.relaxation import constants
-from jax_relax._transforms.relaxation.facts import Fact, Flags, Index, Lost, Mapped, Role, Use
-from jax_relax._transforms.relaxation.reads import Read
-
-Outcome = tuple[Fact | None, Use | None]
-
-# For each primitive that only moves entries about, the operands that hold them.
-MOVED = {
-    **dict.fromkeys(
-        [
-            *("reshape", "squeeze", "transpose", "broadcast_in_dim", "rev", "tile", "pad"),
-            *("slice", "split", "unstack", "concatenate", "stack", "reshard", "pvary"),
-            *(graph.MERGE, graph.RESIZE),
-        ],
-        slice(None),
-    ),
-    **dict.fromkeys(["select_n", graph.BRANCH], slice(1, None)),
-    **dict.fromkeys(["gather", "dynamic_slice"], slice(1)),
-    "dynamic_update_slice": slice(2),
-    "scatter": slice(0, 3, 2),
-}
+from jax_relax._transforms.relaxation.arithmetic import Arithmetic, Blend, Cast
+from jax_relax._transforms.relaxation.branches import Branches
+from jax_relax._transforms.relaxation.equality import OneHot
+from jax_relax._transforms.relaxation.facts import Fact, number
+from jax_relax._transforms.relaxation.moves import Move
+from jax_relax._transforms.relaxation.per_class import PerClass
+from jax_relax._transforms.relaxation.reads import Read, Write
+from jax_relax._transforms.relaxation.uses import Use
 
 # The interpreter cannot open these.
 SEALED = frozenset({"while", "shard_map", "custom_vmap_call"})
 
-# A `where` that writes a constant this large is a mask, whose size must not scale a gradient.
-_MASKING = 1e3
+# An integer that depends on more choices than this, or a carry that keeps gaining them, mixes too
+# many to list their outcomes. From then on it is a number.
+_MAX_TERMS = 4
+
+_ON_SHADOWS = frozenset({"convert_element_type", "eq", "ne"})
+
+Operands = dict[int, Fact]
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What the interpreter must do.
+def seal_around(step: Step) -> Step | None:
+    """The outermost of the steps around this one that cannot be opened."""
+    sealed = [outer for outer in step.ancestors() if outer.name in SEALED]
+    return sealed[-1] if sealed else None
+
+
+class Tracker:
+    """The facts of a program.
 
     Attributes:
-        facts: For each value that depends on a choice.
-        uses: For the steps that lie between a choice and a gradient, and no others.
-        shadowed: The values whose shadows those steps take.
+        facts: For each value that depends on a revived step, as far as it can be followed.
+        uses: What each step does with shadows.
+        lost: For the steps that cannot follow an operand, those operands.
+        metrics: The equalities that were taken for an accuracy or the like, and left alone.
     """
 
-    facts: dict[Value, Fact]
-    uses: dict[Step, Use]
-    shadowed: set[Value]
-
-
-def make_plan(program: Program) -> Plan:
-    """Tracks every choice whose scores could have a gradient."""
-    tracker = _Tracker(program)
-    program.settle(tracker.update)
-    uses: dict[Step, Use] = {}
-    shadowed: set[Value] = set()
-    count = -1
-    while count < len(uses):
-        count = len(uses)
-        for step in reversed(program.steps):
-            use = tracker.uses.get(step)
-            if use and (use.role.gives_gradient or not shadowed.isdisjoint(step.outputs)):
-                uses[step] = use
-                shadowed.update(use.operands)
-    return Plan(tracker.facts, uses, shadowed)
-
-
-class _Tracker:
-    def __init__(self, program: Program) -> None:
-        floats = (value for value in program.constants if value.is_inexact)
-        self.differentiable = program.reached(floats, barriers={"stop_gradient"})
+    def __init__(
+        self,
+        program: Program,
+        revive: Callable[[Step], Use | None],
+        follows_equality: Callable[[Step], bool],
+    ) -> None:
         self.facts: dict[Value, Fact] = {}
-        self.uses: dict[Step, Use | None] = {}
-        self.withdrawn: set[Step] = set()
+        self.uses: dict[Step, list[Use]] = {}
+        self.lost: dict[Step, list[Value]] = {}
+        self.metrics: dict[Step, Fact] = {}
+        self._revive, self._follows_equality = revive, follows_equality
+        self._names: dict[Hashable, int] = {}
+        self._changes: collections.Counter[Step] = collections.Counter()
+        self._seen: dict[Step, list[Fact | None]] = {}
+        program.settle(self._update)
 
-    def update(self, step: Step) -> bool:
-        fact, use = self._follow(step)
-        if use and any(outer.name in SEALED for outer in step.ancestors()):
-            fact = Lost(step, step) if use.role is Role.CHOOSE else self._give_up(step)[0]
-            use = None
-        if step in self.withdrawn and not isinstance(fact, Lost):
-            fact = None
-        self.uses[step], changed = use, False
+    def _update(self, step: Step) -> bool:
+        given = [self.facts.get(value) for value in step.inputs]
+        # Indexing also looks at the columns that its indices were joined from.
+        if self._seen.get(step) == given and not _positions(step, rule_of(step).indexed):
+            return False
+        self._seen[step], before = given, [self.facts.get(value) for value in step.outputs]
+        self.lost.pop(step, None)
+        self.metrics.pop(step, None)
+        uses = self._follow(step, _shadowed(step, self.facts))
+        is_carry = step.name == graph.MERGE and len(step.inputs) > 1
+        self.uses[step] = self._settled(step, uses) if is_carry else uses
         for value in step.outputs:
-            # Losses and withdrawals are final, so that every loop settles.
-            if fact == (old := self.facts.get(value)) or isinstance(old, Lost):
-                continue
-            changed = True
-            if fact:
-                self.facts[value] = fact
-            else:
-                del self.facts[value]
-                self.withdrawn.add(step)
-        return changed
+            self.facts.pop(value, None)
+            if facts := [use.facts[value] for use in self.uses[step] if value in use.facts]:
+                self.facts[value] = _combined(value, facts)
+        return before != [self.facts.get(value) for value in step.outputs]
 
-    def _follow(self, step: Step) -> Outcome:
-        facts = [self.facts[value] for value in step.inputs if value in self.facts]
+    def _settled(self, carry: Step, uses: list[Use]) -> list[Use]:
+        """A carry that keeps changing becomes a number for good, so that every loop settles."""
+        (output,), old = carry.outputs, self.facts.get(carry.outputs[0])
+        self._changes[carry] += old != (uses[0].facts[output] if uses else None)
+        if old is None or self._changes[carry] <= _MAX_TERMS:
+            return uses
+        given = {value: self.facts[value] for value in carry.inputs if value in self.facts}
+        fact = number(given | {output: old}, is_flag=output.is_bool)
+        return [Move(carry, list(given), {output: fact}, [])]
+
+    def _follow(self, step: Step, operands: Operands) -> list[Use]:
         if step.name == "stop_gradient":
-            return None, None
-        if step.name in ("eq", "ne") and facts:
-            return self._equality(step)
-        if lost := next((fact for fact in facts if isinstance(fact, Lost)), None):
-            return lost, None
-        if step.name in ("argmax", "argmin") and step.inputs[0].is_inexact:
-            return self._choice(step)
-        if step.is_unknown and self._hides_choice(step):
-            return Lost(step, step), None
-        if not facts:
-            return None, None
-        return (
-            self._conversion(step)
-            or self._arithmetic(step)
-            or self._read(step)
-            or self._move(step)
-            or self._float_use(step)
-            or self._give_up(step)
-        )
+            return []
+        if seal_around(step):
+            return self._give_up(step, operands)
+        if source := self._source(step, operands):
+            others = {
+                p: f for p, f in operands.items() if p and step.inputs[p] not in source.operands
+            }
+            return [source, *self._give_up(step, others)]
+        if not operands:
+            return []
+        if step.name in ("eq", "ne") and not step.inputs[0].is_bool:
+            return self._equality(step, operands)
+        if _positions(step, rule_of(step).indexed):
+            return self._indexing(step, operands)
+        return self._transform(step, operands)
 
-    def _choice(self, step: Step) -> Outcome:
-        (scores,), (axis,) = step.inputs, step.params["axes"]
-        if scores not in self.differentiable:
-            return None, None
-        return Index(step, scores.shape[axis]), Use(Role.CHOOSE, [])
-
-    def _hides_choice(self, step: Step) -> bool:
-        has_choice = not jaxprs.names_within(step.eqn).isdisjoint({"argmax", "argmin"})
-        return has_choice and not self.differentiable.isdisjoint(step.inputs)
-
-    def _equality(self, step: Step) -> Outcome:
-        """A one-hot, if a range runs along an axis that is new to the index; else a metric."""
-        index, other = sorted(step.inputs, key=lambda value: value not in self.facts)
-        fact = self.facts[index]
-        caller = step.parent and step.parent.params.get("name")
-        # Part of `%`, or of an integer condition, and so no metric.
-        if caller in (jaxprs.REMAINDER, jaxprs.WHERE):
-            return self._arithmetic(step) or (None, None)
-        if other in self.facts or isinstance(fact, Flags):
-            return None, None
-        for axis, size in enumerate(step.outputs[0].shape):
-            if constants.varies(index, axis) or not constants.varies(other, axis):
-                continue
-            certain = constants.is_range(other, axis)
-            if not isinstance(fact, Index):
-                if certain:
-                    return self._give_up(step)
-                continue
-            fits = size == fact.classes or caller == jaxprs.ONE_HOT
-            if fits and (certain or constants.known(other) is None):
-                return Flags(fact.choice, certain), Use(Role.COMPARE, [index], axis)
-        return None, None
-
-    def _conversion(self, step: Step) -> Outcome | None:
-        if len(step.inputs) != 1 or not isinstance(self.facts[step.inputs[0]], Index | Flags):
+    def _source(self, step: Step, operands: Operands) -> Use | None:
+        """A discrete step is relaxed unless its result can be had exactly, for each class."""
+        rule, facts = rule_of(step), operands.values()
+        if rule.discrete is None or (operands and step.name in _ON_SHADOWS):
             return None
-        (operand,), fact = step.inputs, self.facts[step.inputs[0]]
-        if step.name in constants.IDENTITIES and step.name not in MOVED:
-            return fact, Use(Role.KEEP, [operand])
-        if step.name == "not" and isinstance(fact, Flags) and operand.aval.dtype == bool:
-            return fact, Use(Role.NEGATE, [operand])
-        if step.name != "convert_element_type":
+        if rule.is_elementwise and not all(fact.is_count for fact in facts):
             return None
-        # A float keeps its fact, in case it is cast back or compared with a range of floats.
-        if step.outputs[0].is_inexact:
-            return fact, Use(Role.KEEP if operand.is_inexact else Role.CAST, [operand])
-        return (fact, Use(Role.KEEP, [operand])) if isinstance(fact, Flags) else None
-
-    def _arithmetic(self, step: Step) -> Outcome | None:
-        """Runs an elementwise step on every possible index, to see if it is still the index."""
-        if any(value.is_inexact for value in step.outputs):
+        if any(fact.terms for fact in facts) and PerClass.plan(step, operands):
             return None
-        mapped = {v: m for v in step.inputs if (m := self._as_mapped(v, step)) is not None}
-        if len({fact.index for fact in mapped.values()}) != 1:
-            return None
-        operands = []
-        for value in step.inputs:
-            if value.is_inexact and step.name != "convert_element_type":
-                return None
-            operand = mapped[value].table if value in mapped else constants.known_scalar(value)
-            if operand is None:
-                return None
-            operands.append(operand)
-        if (table := constants.apply_elementwise(step, operands)) is None:
-            return None
-        carrier, fact = next(iter(mapped.items()))
-        if table.dtype != bool and np.array_equal(table, np.arange(fact.classes)):
-            return Index(fact.choice, fact.classes), Use(Role.KEEP, [carrier])
-        blamed = next((m.step for v, m in mapped.items() if self._loss(v, step)), step)
-        return dataclasses.replace(fact, table=table, step=blamed), Use(Role.KEEP, [carrier])
+        source = self._revive(step)
+        is_varied = source and any(v.is_inexact or v in self.facts for v in source.operands)
+        return source if is_varied else None
 
-    def _as_mapped(self, value: Value, step: Step) -> Mapped | None:
-        fact = self.facts.get(value)
-        if isinstance(fact, Index):
-            return Mapped(fact.choice, fact.classes, value, np.arange(fact.classes), step)
-        return fact if isinstance(fact, Mapped) else None
+    def _equality(self, step: Step, operands: Operands) -> list[Use]:
+        helper = step.parent and step.parent.helper
+        if helper in jaxprs.DIVISIONS and any(fact.is_count for fact in operands.values()):
+            return []
+        is_wanted = helper in (jaxprs.WHERE, *jaxprs.DIVISIONS) or self._follows_equality(step)
+        one_hot = OneHot.plan(step, operands, takes_labels=is_wanted)
+        if not is_wanted and not (one_hot and one_hot.is_range):
+            self.metrics[step] = next(iter(operands.values()))
+            return [one_hot] if one_hot else []
+        use = one_hot or PerClass.plan(step, operands)
+        return [use] if use else self._give_up(step, operands)
 
-    def _read(self, step: Step) -> Outcome | None:
-        read = Read.of(step)
-        if read is None or not read.operand.is_inexact:
-            return None
-        starts = {dim: start for dim, start in read.starts.items() if self._loss(start, step)}
-        for dim, start in starts.items():
-            fact = self.facts[start]
-            fits = isinstance(fact, Index) and fact.classes <= read.operand.shape[dim]
-            if not fits or read.sizes[dim] != 1:
-                return None
-        return (None, Use(Role.READ, list(starts.values()))) if starts else None
+    def _indexing(self, step: Step, operands: Operands) -> list[Use]:
+        rule = rule_of(step)
+        where = {p: fact for p, fact in operands.items() if p in _positions(step, rule.indexed)}
+        what = {p: fact for p, fact in operands.items() if p not in where}
+        has_terms = all(fact.terms for fact in operands.values())
+        if where and has_terms and (what or rule.write) and not step.outputs[0].is_inexact:
+            if exact := PerClass.plan(step, operands):
+                return [exact]
+        uses = self._transform(step, what) if what else []
+        if all(fact.is_constant for fact in where.values()):
+            return uses
+        if step.name == graph.BRANCH:
+            found: Use | None = Branches.plan(step, where[0])
+        else:
+            found = (Write if rule.write else Read).plan(step, self.facts)
+        return [*uses, found] if found else uses + self._give_up(step, where)
 
-    def _move(self, step: Step) -> Outcome | None:
-        positions = range(len(step.inputs))[MOVED.get(step.name, slice(0))]
-        moved = {}
-        for position, value in enumerate(step.inputs):
-            fact = self.facts.get(value)
-            if position in positions and isinstance(fact, Index | Flags):
-                moved[value] = fact
-            elif self._loss(value, step):
-                return None
-        if len(set(map(type, moved.values()))) != 1:
-            return None
-        widest = max(moved.values(), key=lambda f: f.certain if isinstance(f, Flags) else f.classes)
-        return widest, Use(Role.MOVE, list(moved))
+    def _transform(self, step: Step, operands: Operands) -> list[Use]:
+        rule, facts = rule_of(step), operands.values()
+        moved = _positions(step, rule.moved)
+        if moved and all(p in moved or fact.is_constant for p, fact in operands.items()):
+            return self._move(step, operands, moved)
+        if step.name == "convert_element_type":
+            return self._cast(step, operands)
+        if step.name == "dot_general" and step.outputs[0].is_inexact:
+            return [Cast(step, [step.inputs[p] for p in operands], {}, step.outputs)]
+        if step.name == "select_n" and step.outputs[0].is_inexact and step.inputs[0].is_bool:
+            return [blend] if (blend := Blend.plan(step)) else self._give_up(step, operands)
+        has_count = any(fact.is_count for fact in facts) and not any(f.is_index for f in facts)
+        if has_count and rule.discrete and step.name != "select_n":
+            return self._give_up(step, operands)
+        is_logic = all(value.is_bool for value in step.inputs) or not rule.is_elementwise
+        if has_count or (is_logic and not any(fact.terms for fact in facts)):
+            use = Arithmetic.plan(step, operands) or PerClass.plan(step, operands)
+        else:
+            use = PerClass.plan(step, operands) or Arithmetic.plan(step, operands)
+        return [use] if use else self._give_up(step, operands)
 
-    def _float_use(self, step: Step) -> Outcome | None:
-        """The steps that take integers or flags to floats without a cast."""
-        discrete = [v for v in step.inputs if v in self.facts and not v.is_inexact]
-        if not discrete or not any(value.is_inexact for value in step.outputs):
-            return None
-        facts = [self.facts[value] for value in discrete]
-        if step.name == "dot_general" and all(isinstance(f, Index | Flags) for f in facts):
-            return None, Use(Role.PRODUCT, discrete)
-        if step.name == "select_n" and isinstance(facts[0], Flags) and len(step.inputs) == 3:
-            fills = map(constants.known_scalar, step.inputs[1:])
-            if all(fill is None or abs(fill.item()) < _MASKING for fill in fills):
-                return None, Use(Role.BLEND, discrete)
-        return None
+    def _move(self, step: Step, operands: Operands, moved: range) -> list[Use]:
+        entries = {p: fact for p, fact in operands.items() if p in moved}
+        if all(fact.terms for fact in operands.values()):
+            use = PerClass.plan(step, operands)
+            # Joined with data by a move, an index is still known to be the index itself.
+            is_plain = all(term.is_identity for fact in entries.values() for term in fact.terms)
+            is_joined = is_plain and len(entries) < len(moved)
+            if use and len(use.groups) == 1 and (use.groups[0].term.table or not is_joined):
+                return [use]
+        return [Move.plan(step, entries, self._name)] if entries else []
 
-    def _give_up(self, step: Step) -> Outcome:
-        return next(filter(None, (self._loss(value, step) for value in step.inputs)), None), None
+    def _cast(self, step: Step, operands: Operands) -> list[Use]:
+        (operand,), (output,), fact = step.inputs, step.outputs, operands[0]
+        if fact.terms or (output.is_bool and not fact.is_flag):
+            kept: Use | None = PerClass.plan(step, operands)
+        else:
+            kept = Arithmetic(step, [operand], {output: fact}, [])
+        uses = [kept] if kept else self._give_up(step, operands)
+        is_revived = output.is_inexact and not operand.is_inexact and not fact.is_constant
+        return [*uses, Cast(step, [operand], {}, [output])] if is_revived else uses
 
-    def _loss(self, value: Value, step: Step) -> Lost | None:
-        """The gradient that is lost if `step` takes `value` as plain data."""
-        match self.facts.get(value):
-            case Lost() as lost:
-                return lost
-            case Mapped(choice=choice, table=table, step=first) if np.any(table != table[0]):
-                return Lost(choice, first)
-            case Index(choice=choice) | Flags(choice=choice, certain=True) if not value.is_inexact:
-                return Lost(choice, step)
-        return None
+    def _give_up(self, step: Step, operands: Operands) -> list[Use]:
+        lost = [step.inputs[p] for p, fact in operands.items() if not fact.is_constant]
+        lost = [value for value in lost if not value.is_inexact]
+        is_inner = rule_of(step).discrete and not step.helpers.isdisjoint(jaxprs.DIVISIONS)
+        if lost and not is_inner:
+            self.lost.setdefault(step, []).extend(lost)
+        return []
+
+    def _name(self, key: Hashable) -> int:
+        return self._names.setdefault(key, len(self._names))
+
+
+def _positions(step: Step, part: slice) -> range:
+    return range(len(step.inputs))[part]
+
+
+def _shadowed(step: Step, facts: dict[Value, Fact]) -> Operands:
+    """A float has its gradient already, and keeps a shadow only for a cast back or an equality."""
+    operands = {p: facts[value] for p, value in enumerate(step.inputs) if value in facts}
+    integers = {p: fact for p, fact in operands.items() if not step.inputs[p].is_inexact}
+    if step.name in _ON_SHADOWS or integers:
+        return integers or operands
+    return {p: fact for p, fact in operands.items() if p in _positions(step, rule_of(step).moved)}
+
+
+def _combined(value: Value, facts: list[Fact]) -> Fact:
+    """The fact of an output to which several uses contribute."""
+    terms = [term for fact in facts for term in fact.terms]
+    if len({term.key for term in terms}) < len(terms):
+        terms = [dataclasses.replace(t, origin=(t.origin, n)) for n, t in enumerate(terms)]
+    whole = dataclasses.replace(min(facts, key=lambda fact: fact.is_ordinal), terms=tuple(terms))
+    if all(fact.terms for fact in facts) and len(terms) <= _MAX_TERMS:
+        return whole
+    if len(facts) == 1 and not terms:
+        return whole
+    return Fact(whole.source, is_flag=value.is_bool, is_ordinal=whole.is_ordinal)

@@ -1,59 +1,24 @@
 """What is known of a value before the program runs: literals, ranges and their broadcasts."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import numpy as np
+from jax import Array, lax
 
+from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.program.graph import Step, Value
 from jax_relax._transforms.program.tracing import is_traced
 
-# The integer and boolean primitives with which indexing wraps, clips and checks an index.
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "rem": np.fmod,
-    "max": np.maximum,
-    "min": np.minimum,
-    "clamp": lambda low, x, high: np.clip(x, low, high),
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "not": np.invert,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-    "convert_element_type": lambda x: x,
-}
-
-# These change where an array lives or what it is called, and not what it holds.
-IDENTITIES = frozenset(
-    {
-        "copy",
-        "name",
-        "device_put",
-        "sharding_constraint",
-        "reshard",
-        "pvary",
-        "optimization_barrier",
-    }
-)
-
 # Constants of interest are a few steps from a literal. Anything deeper is data.
 _MAX_DEPTH = 10
+_MASKING = 1e3
 
 
 def apply_elementwise(step: Step, operands: list[np.ndarray]) -> np.ndarray | None:
     """Runs a step in NumPy, if it is one of the few that are understood."""
-    if step.name not in _ELEMENTWISE:
+    if (function := rule_of(step).numpy) is None:
         return None
     with np.errstate(all="ignore"):
-        return np.asarray(_ELEMENTWISE[step.name](*operands)).astype(step.outputs[0].aval.dtype)
+        return np.asarray(function(*operands)).astype(step.outputs[0].aval.dtype)
 
 
 def known(value: Value, depth: int = _MAX_DEPTH) -> np.ndarray | None:
@@ -65,15 +30,15 @@ def known(value: Value, depth: int = _MAX_DEPTH) -> np.ndarray | None:
         return None if hidden or opaque else np.asarray(value.constant)
     if step.name == "iota":
         return _range(value.shape, step.params["dimension"])
-    if depth == 0 or step.name not in {*_ELEMENTWISE, *IDENTITIES, "broadcast_in_dim", "reshape"}:
+    if depth == 0 or not (rule_of(step).numpy or step.name in ("broadcast_in_dim", "reshape")):
         return None
+    if len(step.outputs) > 1:
+        return known(step.inputs[step.outputs.index(value)], depth - 1)
     operands = []
     for operand in step.inputs:
         if (contents := known(operand, depth - 1)) is None:
             return None
         operands.append(contents)
-    if step.name in IDENTITIES:
-        return operands[step.outputs.index(value)]
     if step.name == "broadcast_in_dim":
         sizes = dict(zip(step.params["broadcast_dimensions"], operands[0].shape, strict=True))
         return operands[0].reshape([sizes.get(axis, 1) for axis in range(len(value.shape))])
@@ -95,6 +60,12 @@ def is_range(value: Value, axis: int) -> bool:
     return contents is not None and bool(np.all(contents == _range(value.shape, axis)))
 
 
+def is_masking(value: Value) -> bool:
+    """Whether a value is a constant such as `-1e9`, whose size must not scale a gradient."""
+    fill = known_scalar(value) if value.is_inexact else None
+    return fill is not None and not abs(fill.item()) < _MASKING
+
+
 def varies(value: Value, axis: int) -> bool:
     """Whether a value may differ along `axis`. A scalar, as an operand, differs along none."""
     step = value.source
@@ -106,6 +77,12 @@ def varies(value: Value, axis: int) -> bool:
         kept = step.params["broadcast_dimensions"]
         return axis in kept and varies(step.inputs[0], kept.index(axis))
     return True
+
+
+def unbroadcast(value: Value, contents: Array) -> Array:
+    """The contents of a value, with size 1 on the axes along which they cannot differ."""
+    limits = [size if varies(value, a) else min(size, 1) for a, size in enumerate(value.shape)]
+    return lax.slice(contents, [0] * len(limits), limits)
 
 
 def _range(shape: tuple[int, ...], axis: int) -> np.ndarray:

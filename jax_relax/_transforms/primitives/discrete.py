@@ -1,0 +1,95 @@
+"""A step that passes on influence and no gradient: what to call it, and how to revive it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_relax._methods.protocol import Method
+from jax_relax._transforms.program.graph import Value
+
+OPS = ("argmax", "top_k", "sort", "compare", "round", "sample")
+
+
+@dataclasses.dataclass(frozen=True)
+class Relaxation:
+    """The options of `relax`, and the dtype in which every relaxation is computed."""
+
+    method: Method
+    temperature: ArrayLike
+    forward_mode: bool
+    dtype: DTypeLike
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As keyword arguments of the explicit functions."""
+        return {name: getattr(self, name) for name in ("method", "temperature", "forward_mode")}
+
+
+class Sorted(NamedTuple):
+    """Rows of a permutation matrix, which is not built unless it must be.
+
+    `scores` and their `order` are `[..., N]`. The `slots` `[..., 1]` name the rows.
+    """
+
+    scores: Array
+    order: Array
+    slots: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Each entry of the output is the index of one of several classes.
+
+    Attributes:
+        operands: The scores or probabilities.
+        classes: How many there are to choose from.
+        weights: Maps `(relaxation, *operands)` to the one-hot `[*output, classes]`.
+        labels: The outputs that hold the choice. Each has None if it is the index itself, or else
+            the array that the index picks from, along `axis`.
+        axis: The axis of the labels that holds the classes.
+    """
+
+    operands: list[Value]
+    classes: int
+    weights: Callable[..., Array | Sorted]
+    labels: dict[int, Value | None] = dataclasses.field(default_factory=lambda: {0: None})
+    axis: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Threshold:
+    """The output is a flag or a count, and has the gradient of `relaxed(relaxation, *operands)`.
+
+    Attributes:
+        operands: What it is a step function of.
+        relaxed: The explicit function.
+        output: The position of that output.
+        may_pick_piece: Whether it may be no more than the case distinction of a piecewise function.
+    """
+
+    operands: list[Value]
+    relaxed: Callable[..., Array]
+    output: int = 0
+    may_pick_piece: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Discrete:
+    """A discrete step.
+
+    Attributes:
+        operation: Its name in reports.
+        fix: What to write in its place.
+        is_choice: Whether it is worth a mention even where the gradient has a way round it.
+        ops: The entries of `ops` under which `relax` revives it.
+        revival: How, or None if it cannot.
+    """
+
+    operation: str
+    fix: str
+    is_choice: bool = False
+    ops: tuple[str, ...] = ()
+    revival: Choice | Threshold | None = None

@@ -1,0 +1,326 @@
+"""The mean of many estimates agrees with exact enumeration."""
+
+import itertools
+
+import distrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checking import assert_close
+from flax import nnx
+from jax import lax
+from transforms.choice_stories import place_of, quick_jit
+
+import jax_relax as rx
+
+S, T, KEY = np.float32([0.3, 1, -0.5]), np.float32([1, 5, -2]), jax.random.key(0)
+MASK = np.array([True, False, True])
+
+
+def table(index):
+    return jnp.asarray(T)[index]
+
+
+def assert_unbiased(fn, exact, *, derivative=jax.grad, count=20_000, **options):
+    """Within four standard errors, which are small beside the gradient."""
+
+    def estimate(key):
+        return derivative(lambda s: rx.expectation(fn, **options)(key, s))(S)
+
+    @quick_jit
+    def run():
+        return jax.vmap(estimate)(jax.random.split(KEY, count)), derivative(exact)(jnp.asarray(S))
+
+    estimates, expected = map(np.float64, run())
+    error = estimates.std(axis=0) / np.sqrt(count)
+    assert error.max() < 0.05 * np.abs(expected).max()
+    np.testing.assert_array_less(np.abs(estimates.mean(axis=0) - expected), 4 * error + 1e-6)
+
+
+def enumerated(probability, loss, outcomes):
+    outcomes = jnp.array(list(outcomes))
+    return lambda s: jax.vmap(lambda x: probability(s, x) * loss(s, x))(outcomes).sum()
+
+
+def of_class(s, i):
+    return table(i) * (1 + s[0] ** 2)
+
+
+def of_flags(s, flags):
+    return (T @ flags - s[1]) ** 2
+
+
+def of_pair(s, pair):
+    return table(pair[0]) * table(pair[1] - 1) + s[0] * pair[1]
+
+
+def softmax(s):
+    return jax.nn.softmax(s)
+
+
+CLASS = enumerated(lambda s, i: softmax(s)[i], of_class, range(3))
+MASKED = enumerated(lambda s, i: softmax(s - 1e9 * ~MASK)[i], of_class, range(3))
+FLAGS = enumerated(
+    lambda s, flags: jax.nn.sigmoid(s * (2 * flags - 1)).prod(), of_flags, itertools.product([0, 1], repeat=3)
+)
+PAIRS = list(itertools.product(range(3), repeat=2))
+TWICE = enumerated(lambda s, pair: softmax(s)[pair].prod(), of_pair, PAIRS)
+TWO_ROWS = enumerated(lambda s, pair: softmax(s)[pair[0]] * softmax(-s)[pair[1]], of_pair, PAIRS)
+DISTINCT = enumerated(
+    lambda s, pair: softmax(s)[pair].prod() / (1 - softmax(s)[pair[0]]), of_pair, itertools.permutations(range(3), 2)
+)
+
+categorical, bernoulli, choice = jax.random.categorical, jax.random.bernoulli, jax.random.choice
+
+SAMPLERS = {
+    "categorical": (lambda k, s: of_class(s, categorical(k, s)), CLASS),
+    "with a shape": (lambda k, s: of_pair(s, categorical(k, s, shape=(2,))), TWICE),
+    "along axis 0": (lambda k, s: of_pair(s, categorical(k, jnp.stack([s, -s], 1), 0)), TWO_ROWS),
+    "masked": (lambda k, s: of_class(s, categorical(k, jnp.where(MASK, s, -jnp.inf))), MASKED),
+    "log(0)": (lambda k, s: of_class(s, categorical(k, jnp.log(softmax(s) * MASK))), MASKED),
+    "without replacement": (lambda k, s: of_pair(s, categorical(k, s, shape=(2,), replace=False)), DISTINCT),
+    "Gumbel noise by hand": (lambda k, s: of_class(s, jnp.argmax(s + jax.random.gumbel(k, (3,)))), CLASS),
+    "bernoulli": (lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s))), FLAGS),
+    "in high precision": (lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s), mode="high")), FLAGS),
+    "certain flags": (
+        lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s * np.float32([1, 1e3, 1e3])))),
+        enumerated(lambda s, f: jax.nn.sigmoid(s[0] * (2 * f[0] - 1)), of_flags, [(0, 1, 0), (1, 1, 0)]),
+    ),
+    "a uniform by hand": (lambda k, s: of_flags(s, jax.random.uniform(k, (3,)) >= jax.nn.sigmoid(-s)), FLAGS),
+    "choice": (lambda k, s: of_pair(s, choice(k, 3, (2,), p=jnp.exp(s))), TWICE),
+    "choice with a 0": (lambda k, s: of_class(s, choice(k, 3, p=softmax(s) * MASK)), MASKED),
+    "choice without replacement": (lambda k, s: of_pair(s, choice(k, 3, (2,), False, softmax(s))), DISTINCT),
+    "distrax.Categorical": (lambda k, s: of_class(s, distrax.Categorical(probs=softmax(s) * MASK).sample(seed=k)), MASKED),
+    "distrax.Bernoulli": (lambda k, s: of_flags(s, distrax.Bernoulli(s).sample(seed=k)), FLAGS),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_each_sampler(name):
+    assert_unbiased(*SAMPLERS[name])
+
+
+DRAWS = {
+    "categorical": (categorical, softmax),
+    "choice": (lambda k, s: choice(k, 3, p=softmax(s)), softmax),
+    "bernoulli": (
+        lambda k, s: bernoulli(k, jax.nn.sigmoid(s[0] - s[2])).astype(int),
+        lambda s: softmax(s[::-1][::2]) @ jnp.eye(2, 3),
+    ),
+}
+
+
+def in_scan(draw, key, s):
+    def step(previous, key):
+        return (draw(key, s * (1 - previous)),) * 2
+
+    return lax.scan(step, 0, jax.random.split(key))[1]
+
+
+def in_cond(draw, key, s):
+    key, other = jax.random.split(key)
+    first = draw(key, s)
+    branches = [lambda: draw(other, s), lambda: draw(other, 0 * s), lambda: draw(other, -s)]
+    return jnp.stack([first, lax.switch(first, branches)])
+
+
+def in_calls(draw, key, s):
+    key, other = jax.random.split(key)
+    first = jax.jit(draw)(key, s)
+    return jnp.stack([first, jax.checkpoint(draw)(other, s * (1 - first))])
+
+
+def in_vmap(draw, key, s):
+    keys, rows = jax.random.split(key, (3, 2)), jnp.stack([s * (1 - np.arange(3))[:, None], jnp.tile(s, (3, 1))], 2)
+    draws = jax.vmap(jax.vmap(draw, (0, 1)))(keys, rows)
+    return jnp.stack([draws[0, 1], draws[draws[0, 1], 0]])
+
+
+@pytest.mark.parametrize("sampler", DRAWS)
+@pytest.mark.parametrize("flow", [in_scan, in_cond, in_calls, in_vmap])
+def test_each_kind_of_control_flow(flow, sampler):
+    """The second draw depends on the first."""
+    draw, p = DRAWS[sampler]
+    exact = enumerated(lambda s, x: p(s)[x[0]] * p(s * (1 - x[0]))[x[1]], of_pair, PAIRS)
+    assert_unbiased(lambda key, s: of_pair(s, flow(draw, key, s)), exact)
+
+
+def test_anything_may_follow_a_sample():
+    def played(key, s):
+        count = lax.while_loop(lambda n: n < 5, lambda n: 2 * n + 1, categorical(key, s))
+        return lax.stop_gradient(count**2)
+
+    assert_unbiased(played, lambda s: softmax(s) @ np.float32([49, 49, 25]))
+
+
+def test_a_callback_is_called_for_each_sample():
+    def reward(call):
+        return lambda key, s: call(categorical(key, s))
+
+    outside = reward(lambda i: jax.pure_callback(lambda i: T[int(i)], S[0], i))
+    actual, expected = (jax.grad(rx.expectation(f, num_samples=8), 1)(KEY, S) for f in (outside, reward(table)))
+    assert expected.any()
+    assert_close(actual, expected)
+
+
+def test_one_sample_has_no_baseline():
+    assert_unbiased(*SAMPLERS["categorical"], num_samples=1)
+
+
+@pytest.mark.parametrize("derivative", [jax.hessian, jax.jacfwd])
+def test_other_derivatives_are_unbiased(derivative):
+    def fn(key, s):
+        return of_pair(s, lax.map(lambda key: categorical(key, s), jax.random.split(key)))
+
+    assert_unbiased(fn, TWICE, derivative=derivative)
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(1)], ids=["typed", "raw"])
+@pytest.mark.parametrize("wrap", [lambda f: f, quick_jit], ids=["eager", "jit"])
+def test_it_is_the_leave_one_out_estimator(wrap, key):
+    def fn(key, s, *, scale):
+        index = categorical(key, s)
+        return scale * table(index), {"index": index, "one": 1}
+
+    mean = rx.expectation(fn, num_samples=6, has_aux=True)
+    (value, aux), gradient = wrap(jax.value_and_grad(lambda s: mean(key, s, scale=2), has_aux=True))(S)
+    indices = np.array([categorical(each, S) for each in jax.random.split(key, 6)])
+    values = 2 * T[indices]
+    baselines = (values.sum() - values) / 5
+    np.testing.assert_array_equal(aux["index"], indices)
+    assert aux["one"].shape == (6,)
+    assert_close(value, values.mean())
+    assert_close(gradient, (values - baselines) @ (np.eye(3)[indices] - softmax(S)) / 6)
+
+
+@pytest.mark.parametrize("method", ["gumbel_softmax", "reinmax"])
+def test_our_own_samples_keep_their_gradient(method):
+    def fn(key, s):
+        return rx.gather(T, s, method=method, key=key) ** 2 + rx.gate(s, method=method, key=key) @ T
+
+    def by_hand(key, s):
+        return jax.vmap(fn, (0, None))(jax.random.split(key, 4), s).mean()
+
+    assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (rx.expectation(fn), by_hand)])())
+
+
+def test_a_row_that_is_all_masked_and_half_precision():
+    def fn(key, s):
+        return table(categorical(key, jnp.where(np.array([[True], [False]]), s, -jnp.inf))).sum()
+
+    gradient = quick_jit(jax.grad(rx.expectation(fn, num_samples=16), 1))(KEY, S.astype(jnp.bfloat16))
+    assert gradient.dtype == jnp.bfloat16 and gradient.any() and jnp.isfinite(gradient).all()
+
+
+class Policy(nnx.Module):
+    def __init__(self):
+        self.logits, self.calls = nnx.Param(jnp.asarray(S)), nnx.Variable(jnp.zeros((), int))
+
+    def __call__(self, key):
+        self.calls[...] += 1
+        return table(categorical(key, self.logits[...]))
+
+
+def test_an_nnx_model_trains_and_its_state_advances_once():
+    model, options = Policy(), {"num_samples": 8}
+    loss = rx.expectation(lambda key, model: model(key), **options)
+    gradients = nnx.jit(nnx.grad(loss, argnums=1))(KEY, model)
+    expected = jax.grad(rx.expectation(lambda k, s: table(categorical(k, s)), **options), 1)(KEY, S)
+    assert_close(gradients["logits"][...], expected)
+    assert model.calls[...] == 1
+
+
+def test_diagnose_and_relax_see_that_a_sample_is_taken_care_of():
+    mean = rx.expectation(SAMPLERS["categorical"][0])
+    assert rx.diagnose(mean, KEY, S, argnums=1).live == ["s"]
+    assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (mean, rx.relax(mean))])())
+
+
+def poisson(key, s):
+    return jax.random.poisson(key, jnp.exp(s)).sum()
+
+
+def binomial(key, s):
+    return jax.random.binomial(key, 5, jax.nn.sigmoid(s)).sum()
+
+
+def geometric(key, s):
+    return jax.random.geometric(key, jax.nn.sigmoid(s)).sum()
+
+
+def probit(key, s):
+    return T @ (s + jax.random.normal(key, (3,)) > 0)
+
+
+def inverse_cdf(key, s):
+    return table(jnp.sum(jax.random.uniform(key) > jnp.cumsum(softmax(s))))
+
+
+def in_while(key, s):
+    def step(n):
+        return n + categorical(jax.random.fold_in(key, n), s) + 1
+
+    return lax.while_loop(lambda n: n < 4, step, 0)
+
+
+def shared_by_batch(key, s):
+    return table(jax.vmap(lambda s: categorical(key, s))(jnp.stack([s, -s]))).sum()
+
+
+def shared_by_loop(key, s):
+    return table(lax.map(lambda s: categorical(key, s), jnp.stack([s, -s]))).sum()
+
+
+def used_twice(key, s):
+    return table(categorical(key, s)) * table(categorical(key, -s))
+
+
+def another_key(key, s):
+    return table(categorical(KEY, s))
+
+
+@pytest.mark.parametrize(
+    ("fn", "line", "cause"),
+    [
+        (poisson, "random.", "not known"),
+        (binomial, "random.", "not known"),
+        (geometric, "random.", "not known"),
+        (probit, "random.", "not known"),
+        (inverse_cdf, "random.", "whole batch"),
+        (in_while, "categorical", "while_loop"),
+        (shared_by_batch, "categorical", "whole batch"),
+        (shared_by_loop, "categorical", "every step"),
+        (used_twice, "categorical", "also serves"),
+        (another_key, "categorical", "does not come from"),
+    ],
+)
+def test_what_would_be_biased_is_refused_by_line_and_only_if_differentiated(fn, line, cause):
+    mean = jax.jit(rx.expectation(lambda key, w, s: w * fn(key, s)))
+    assert jax.eval_shape(jax.grad(mean, 1), KEY, 1.0, S).shape == ()
+    with pytest.raises(ValueError, match=f"at {place_of(fn, line)}: .*{cause}"):
+        jax.eval_shape(jax.grad(mean, 2), KEY, 1.0, S)
+
+
+def test_continuous_noise_keeps_its_ordinary_gradient():
+    def fn(key, s):
+        x = s + jax.random.normal(key, (3,))
+        return jnp.sum(jax.nn.leaky_relu(x) + jnp.sort(x) + jax.random.gamma(key, jnp.exp(s)))
+
+    assert jax.eval_shape(jax.grad(rx.expectation(fn), 1), KEY, S).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: rx.expectation(1.0), TypeError, "fn must be a function"),
+        (lambda: rx.expectation(poisson, num_samples=0), ValueError, "num_samples"),
+        (lambda: rx.expectation(poisson)(S, KEY), TypeError, "PRNG key"),
+        (lambda: rx.expectation(lambda key, s: s)(KEY, S), TypeError, r"scalar, got shape \(3,\).*vmap"),
+        (lambda: rx.expectation(lambda key, s: (s[0], s))(KEY, S), TypeError, "has_aux=True"),
+        (lambda: rx.expectation(poisson, has_aux=True)(KEY, S), TypeError, r"\(scalar, aux\)"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
