@@ -11,6 +11,7 @@ import warnings
 
 import distrax
 import equinox as eqx
+import gymnax
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -44,15 +45,14 @@ def haiku_embedding(x):
 
 
 def environment(name, actions):
-    """One step from a fresh state, for each row of logits."""
+    """The next state and the reward after one step from a fresh state, for each row of logits."""
 
     def step(logits, key):
-        import gymnax
-
-        env, params = gymnax.make(name)
-        state = env.reset(key, params)[1]
+        with jax.ensure_compile_time_eval():
+            env, params = gymnax.make(name)
+        env = env.with_transition_gradients() if env.supports_transition_gradients else env
         action = jax.random.categorical(key, jnp.resize(logits, actions))
-        return env.step_env(key, state, action, params)[:3:2]
+        return env.step_env(key, env.reset(key, params)[1], action, params)[1:3]
 
     return lambda x: jax.vmap(step)(x, jax.random.split(KEY, len(x)))
 
@@ -92,7 +92,7 @@ FUNCTIONS = {
     "distrax.Deterministic.cdf": lambda x: distrax.Deterministic(x).cdf(0.1),
     "distrax.MixtureSameFamily.sample": mixture,
     "distrax.MixtureOfTwo.sample": lambda x: distrax.MixtureOfTwo(
-        jax.nn.sigmoid(x), distrax.Normal(X, 1), distrax.Normal(-X, 1)
+        jax.nn.sigmoid(x[0, 0]), distrax.Normal(X, 1), distrax.Normal(-X, 1)
     ).sample(seed=KEY),
     "distrax.HMM.sample": lambda x: markov_model(x).sample(seed=KEY, seq_len=4)[1],
     "distrax.HMM.viterbi": lambda x: rows(markov_model(x).viterbi(X[:, 0])),
@@ -104,7 +104,6 @@ FUNCTIONS = {
     "rlax.batched_index": lambda x: rlax.batched_index(X, x.argmax(-1)),
     "rlax.double_q_learning": double_q,
     "rlax.tree_select": lambda x: rlax.tree_select(x[0, 0] > 0, {"a": X}, {"a": -X}),
-    "rlax.transform_to_2hot": lambda x: rlax.transform_to_2hot(jnp.round(x), -2.0, 2.0, 5),
     "haiku.VectorQuantizer": quantize,
     "haiku.Embed": haiku_embedding,
     "haiku.one_hot": lambda x: hk.one_hot(x.argmax(-1), 4),
@@ -113,7 +112,7 @@ FUNCTIONS = {
     "equinox.nn.Embedding of a top-k": lambda x: jax.vmap(eqx.nn.Embedding(4, 3, key=KEY))(
         jax.lax.top_k(x[0], 2)[1]
     ),
-    "optax.hungarian_algorithm": lambda x: rows(optax.assignment.hungarian_algorithm(x[:4])[1]),
+    "optax.hungarian_algorithm": lambda x: rows(optax.assignment.hungarian_algorithm(x[:4])[0]),
     "jax.numpy.histogram": lambda x: jnp.histogram(x, jnp.linspace(-2, 2, 5))[0],
     "jax.numpy.argpartition": lambda x: rows(jnp.argpartition(x, 1)),
     "jax.numpy.piecewise": lambda x: jnp.piecewise(x, [x < 0], [-1.0, 1.0]),

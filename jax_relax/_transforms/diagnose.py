@@ -69,7 +69,7 @@ def diagnose(
     seeds = [Flow(1 << n if 1 << n in examined else 0) for n in range(len(traced.inputs))]
     inputs = {bit: traced.program.main.inputs[bit.bit_length() - 1] for bit in examined}
     planner = Planner(traced.program, list(inputs.values()), traced.groups, forward_mode=False)
-    flows = propagate(traced.program, seeds, planner.is_score_function)
+    flows = propagate(traced.program, seeds, planner.is_right_already)
     groups = [{v: flows.get(v, Flow()) for v in group} for group in traced.groups]
 
     def name(leaf: Leaf) -> str:

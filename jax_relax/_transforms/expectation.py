@@ -88,10 +88,16 @@ def expectation(
 def _checked_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
-        raise TypeError(f"With has_aux=True, fn must return (scalar, aux), got {_described(result)}.")
+        raise TypeError(
+            f"With has_aux=True, fn must return (scalar, aux), got {_described(result)}."
+        )
     loss, aux = result if has_aux else (result, None)
     if getattr(loss, "shape", None) != () and not isinstance(loss, int | float):
-        hint = "Pass has_aux=True" if is_pair and not has_aux else "For a batch, use jax.vmap(rx.expectation(fn))"
+        hint = (
+            "Pass has_aux=True"
+            if is_pair and not has_aux
+            else "For a batch, use jax.vmap(rx.expectation(fn))"
+        )
         raise TypeError(f"fn must return a scalar, got {_described(loss)}. {hint}.")
     return loss, aux
 

@@ -17,10 +17,10 @@ from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._transforms.primitives.discrete import Relaxation
 from jax_relax._transforms.program.graph import Value
-from jax_relax._transforms.program.tracing import Trace, check_function, is_traced, trace
+from jax_relax._transforms.program.tracing import check_function, is_traced, trace
 from jax_relax._transforms.relaxation import guards
 from jax_relax._transforms.relaxation.interpreter import Interpreter
-from jax_relax._transforms.relaxation.planner import Planner
+from jax_relax._transforms.relaxation.planner import Plan, Planner
 from jax_relax._transforms.relaxation.protection import protect
 from jax_relax._transforms.relaxation.selection import Selection
 from jax_relax._transforms.relaxation.shadows import Scope
@@ -101,22 +101,17 @@ def relax(
         traced = trace(fn, args, kwargs)
         selection.check_against(traced.program)
         names = traced.traced_floats()
-        is_learned = is_traced((checked_method, temperature))
+        # Concrete scores still give a learned temperature its gradient.
         floats = [value for value in traced.program.constants if value.is_inexact]
-        planner = Planner(
-            traced.program, floats if is_learned else list(names), traced.groups, forward_mode
-        )
+        inputs = floats if is_traced((checked_method, temperature)) else list(names)
+        planner = Planner(traced.program, inputs, traced.groups, forward_mode)
         plan = planner.plan(selection)
         warn_if_differentiated(planner, plan, names)
 
         def interpret() -> tuple[T, dict[Any, Any]]:
-            scores = (value for source in plan.sources for value in source.operands)
-            dtype = working_dtype(*(value.aval.dtype for value in scores if value.is_inexact))
-            guard = functools.partial(guards.finite, forward_mode=forward_mode)
-            options = jax.tree.map(
-                lambda x: guard(x) if is_traced(x) else x, (checked_method, temperature)
+            scope = Scope(
+                plan.tracker.facts, _relaxation(plan, checked_method, temperature, forward_mode)
             )
-            scope = Scope(plan.tracker.facts, Relaxation(*options, forward_mode, dtype))
             Interpreter(plan, protect(planner, plan)).run(traced.program.main, scope)
             return jax.tree.map(
                 lambda leaf: scope.arrays[leaf] if isinstance(leaf, Value) else leaf,
@@ -149,6 +144,17 @@ def _check_method(method: str | Method) -> Method:
             f"one of {names}, or call rx.gather or rx.one_hot with this method and a key."
         )
     return method.checked()
+
+
+def _relaxation(
+    plan: Plan, method: Method, temperature: ArrayLike, forward_mode: bool
+) -> Relaxation:
+    def guarded(x: Any) -> Any:
+        return guards.finite(x, forward_mode=forward_mode) if is_traced(x) else x
+
+    scores = (value for source in plan.sources for value in source.operands)
+    dtype = working_dtype(*(value.aval.dtype for value in scores if value.is_inexact))
+    return Relaxation(jax.tree.map(guarded, method), guarded(temperature), forward_mode, dtype)
 
 
 def _is_staged() -> bool:

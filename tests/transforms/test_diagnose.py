@@ -102,8 +102,14 @@ def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
         (lambda s, u: u[s.argmax() - 1], "rx.relax\n"),
         (lambda s, u: jnp.cumprod((s.argmax() != 0) * u).sum(), "rx.relax\n"),
         (lambda s, u: u[jnp.argsort(s)], "rx.relax with ops=('argmax', 'sort')\n"),
-        (lambda s, u: u[jnp.round(u[s.argmax()]).astype(int)], "rx.relax with ops=('argmax', 'round')\n"),
-        (lambda s, u: s.sum() + (s.argmax() == 1) * u.sum(), "rx.relax with ops=('argmax', 'compare')\n"),
+        (
+            lambda s, u: u[jnp.round(u[s.argmax()]).astype(int)],
+            "rx.relax with ops=('argmax', 'round')\n",
+        ),
+        (
+            lambda s, u: s.sum() + (s.argmax() == 1) * u.sum(),
+            "rx.relax with ops=('argmax', 'compare')\n",
+        ),
         (lambda s, u: s.argmax(), None),
         (lambda s, u: u * s.astype(bool), None),
     ],
@@ -244,7 +250,12 @@ def test_unused_inputs_are_listed_apart(fn):
 
 @pytest.mark.parametrize(
     "blocked",
-    [pick, lambda s, u: (u + s + jnp.round(s)).mean(), lambda s, u: jnp.sum(u * (s > 0)), lambda s, u: jnp.sum(u * jnp.round(s))],
+    [
+        pick,
+        lambda s, u: (u + s + jnp.round(s)).mean(),
+        lambda s, u: jnp.sum(u * (s > 0)),
+        lambda s, u: jnp.sum(u * jnp.round(s)),
+    ],
 )
 def test_weight_decay_does_not_hide_a_blocker(blocked):
     report = diagnose(lambda s, u: blocked(s, u) + 1e-4 * jnp.sum(s**2))

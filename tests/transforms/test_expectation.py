@@ -22,7 +22,7 @@ def table(index):
     return jnp.asarray(T)[index]
 
 
-def assert_unbiased(fn, exact, *, derivative=jax.grad, count=20_000, **options):
+def assert_unbiased(fn, exact, *, derivative=jax.grad, count=60_000, **options):
     """Within four standard errors, which are small beside the gradient."""
 
     def estimate(key):
@@ -62,13 +62,17 @@ def softmax(s):
 CLASS = enumerated(lambda s, i: softmax(s)[i], of_class, range(3))
 MASKED = enumerated(lambda s, i: softmax(s - 1e9 * ~MASK)[i], of_class, range(3))
 FLAGS = enumerated(
-    lambda s, flags: jax.nn.sigmoid(s * (2 * flags - 1)).prod(), of_flags, itertools.product([0, 1], repeat=3)
+    lambda s, flags: jax.nn.sigmoid(s * (2 * flags - 1)).prod(),
+    of_flags,
+    itertools.product([0, 1], repeat=3),
 )
 PAIRS = list(itertools.product(range(3), repeat=2))
 TWICE = enumerated(lambda s, pair: softmax(s)[pair].prod(), of_pair, PAIRS)
 TWO_ROWS = enumerated(lambda s, pair: softmax(s)[pair[0]] * softmax(-s)[pair[1]], of_pair, PAIRS)
 DISTINCT = enumerated(
-    lambda s, pair: softmax(s)[pair].prod() / (1 - softmax(s)[pair[0]]), of_pair, itertools.permutations(range(3), 2)
+    lambda s, pair: softmax(s)[pair].prod() / (1 - softmax(s)[pair[0]]),
+    of_pair,
+    itertools.permutations(range(3), 2),
 )
 
 categorical, bernoulli, choice = jax.random.categorical, jax.random.bernoulli, jax.random.choice
@@ -79,19 +83,39 @@ SAMPLERS = {
     "along axis 0": (lambda k, s: of_pair(s, categorical(k, jnp.stack([s, -s], 1), 0)), TWO_ROWS),
     "masked": (lambda k, s: of_class(s, categorical(k, jnp.where(MASK, s, -jnp.inf))), MASKED),
     "log(0)": (lambda k, s: of_class(s, categorical(k, jnp.log(softmax(s) * MASK))), MASKED),
-    "without replacement": (lambda k, s: of_pair(s, categorical(k, s, shape=(2,), replace=False)), DISTINCT),
-    "Gumbel noise by hand": (lambda k, s: of_class(s, jnp.argmax(s + jax.random.gumbel(k, (3,)))), CLASS),
+    "without replacement": (
+        lambda k, s: of_pair(s, categorical(k, s, shape=(2,), replace=False)),
+        DISTINCT,
+    ),
+    "Gumbel noise by hand": (
+        lambda k, s: of_class(s, jnp.argmax(s + jax.random.gumbel(k, (3,)))),
+        CLASS,
+    ),
     "bernoulli": (lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s))), FLAGS),
-    "in high precision": (lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s), mode="high")), FLAGS),
+    "in high precision": (
+        lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s), mode="high")),
+        FLAGS,
+    ),
     "certain flags": (
         lambda k, s: of_flags(s, bernoulli(k, jax.nn.sigmoid(s * np.float32([1, 1e3, 1e3])))),
-        enumerated(lambda s, f: jax.nn.sigmoid(s[0] * (2 * f[0] - 1)), of_flags, [(0, 1, 0), (1, 1, 0)]),
+        enumerated(
+            lambda s, f: jax.nn.sigmoid(s[0] * (2 * f[0] - 1)), of_flags, [(0, 1, 0), (1, 1, 0)]
+        ),
     ),
-    "a uniform by hand": (lambda k, s: of_flags(s, jax.random.uniform(k, (3,)) >= jax.nn.sigmoid(-s)), FLAGS),
+    "a uniform by hand": (
+        lambda k, s: of_flags(s, jax.random.uniform(k, (3,)) >= jax.nn.sigmoid(-s)),
+        FLAGS,
+    ),
     "choice": (lambda k, s: of_pair(s, choice(k, 3, (2,), p=jnp.exp(s))), TWICE),
     "choice with a 0": (lambda k, s: of_class(s, choice(k, 3, p=softmax(s) * MASK)), MASKED),
-    "choice without replacement": (lambda k, s: of_pair(s, choice(k, 3, (2,), False, softmax(s))), DISTINCT),
-    "distrax.Categorical": (lambda k, s: of_class(s, distrax.Categorical(probs=softmax(s) * MASK).sample(seed=k)), MASKED),
+    "choice without replacement": (
+        lambda k, s: of_pair(s, choice(k, 3, (2,), False, softmax(s))),
+        DISTINCT,
+    ),
+    "distrax.Categorical": (
+        lambda k, s: of_class(s, distrax.Categorical(probs=softmax(s) * MASK).sample(seed=k)),
+        MASKED,
+    ),
     "distrax.Bernoulli": (lambda k, s: of_flags(s, distrax.Bernoulli(s).sample(seed=k)), FLAGS),
 }
 
@@ -132,7 +156,10 @@ def in_calls(draw, key, s):
 
 
 def in_vmap(draw, key, s):
-    keys, rows = jax.random.split(key, (3, 2)), jnp.stack([s * (1 - np.arange(3))[:, None], jnp.tile(s, (3, 1))], 2)
+    keys, rows = (
+        jax.random.split(key, (3, 2)),
+        jnp.stack([s * (1 - np.arange(3))[:, None], jnp.tile(s, (3, 1))], 2),
+    )
     draws = jax.vmap(jax.vmap(draw, (0, 1)))(keys, rows)
     return jnp.stack([draws[0, 1], draws[draws[0, 1], 0]])
 
@@ -159,7 +186,9 @@ def test_a_callback_is_called_for_each_sample():
         return lambda key, s: call(categorical(key, s))
 
     outside = reward(lambda i: jax.pure_callback(lambda i: T[int(i)], S[0], i))
-    actual, expected = (jax.grad(rx.expectation(f, num_samples=8), 1)(KEY, S) for f in (outside, reward(table)))
+    actual, expected = (
+        jax.grad(rx.expectation(f, num_samples=8), 1)(KEY, S) for f in (outside, reward(table))
+    )
     assert expected.any()
     assert_close(actual, expected)
 
@@ -184,7 +213,9 @@ def test_it_is_the_leave_one_out_estimator(wrap, key):
         return scale * table(index), {"index": index, "one": 1}
 
     mean = rx.expectation(fn, num_samples=6, has_aux=True)
-    (value, aux), gradient = wrap(jax.value_and_grad(lambda s: mean(key, s, scale=2), has_aux=True))(S)
+    (value, aux), gradient = wrap(
+        jax.value_and_grad(lambda s: mean(key, s, scale=2), has_aux=True)
+    )(S)
     indices = np.array([categorical(each, S) for each in jax.random.split(key, 6)])
     values = 2 * T[indices]
     baselines = (values.sum() - values) / 5
@@ -202,14 +233,18 @@ def test_our_own_samples_keep_their_gradient(method):
     def by_hand(key, s):
         return jax.vmap(fn, (0, None))(jax.random.split(key, 4), s).mean()
 
-    assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (rx.expectation(fn), by_hand)])())
+    assert_close(
+        *quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (rx.expectation(fn), by_hand)])()
+    )
 
 
 def test_a_row_that_is_all_masked_and_half_precision():
     def fn(key, s):
         return table(categorical(key, jnp.where(np.array([[True], [False]]), s, -jnp.inf))).sum()
 
-    gradient = quick_jit(jax.grad(rx.expectation(fn, num_samples=16), 1))(KEY, S.astype(jnp.bfloat16))
+    gradient = quick_jit(jax.grad(rx.expectation(fn, num_samples=16), 1))(
+        KEY, S.astype(jnp.bfloat16)
+    )
     assert gradient.dtype == jnp.bfloat16 and gradient.any() and jnp.isfinite(gradient).all()
 
 
@@ -316,7 +351,11 @@ def test_continuous_noise_keeps_its_ordinary_gradient():
         (lambda: rx.expectation(1.0), TypeError, "fn must be a function"),
         (lambda: rx.expectation(poisson, num_samples=0), ValueError, "num_samples"),
         (lambda: rx.expectation(poisson)(S, KEY), TypeError, "PRNG key"),
-        (lambda: rx.expectation(lambda key, s: s)(KEY, S), TypeError, r"scalar, got shape \(3,\).*vmap"),
+        (
+            lambda: rx.expectation(lambda key, s: s)(KEY, S),
+            TypeError,
+            r"scalar, got shape \(3,\).*vmap",
+        ),
         (lambda: rx.expectation(lambda key, s: (s[0], s))(KEY, S), TypeError, "has_aux=True"),
         (lambda: rx.expectation(poisson, has_aux=True)(KEY, S), TypeError, r"\(scalar, aux\)"),
     ],

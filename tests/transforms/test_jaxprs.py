@@ -97,7 +97,10 @@ def test_each_primitive_has_the_parameters_that_are_read(name):
     [
         (jaxprs.ONE_HOT, lambda x: jax.nn.one_hot(x.argmax(), 4)),
         (jaxprs.WHERE, lambda x: jnp.where(x > 0, x, 0)),
-        *((name, lambda x, name=name: getattr(jnp, name)(x, 2)) for name in sorted(jaxprs.DIVISIONS)),
+        *(
+            (name, lambda x, name=name: getattr(jnp, name)(x, 2))
+            for name in sorted(jaxprs.DIVISIONS)
+        ),
         (jaxprs.BERNOULLI, lambda x: jax.random.bernoulli(jax.random.key(0), x)),
         (jaxprs.HEAVISIDE, lambda x: jnp.heaviside(x, 0.5)),
         (jaxprs.DIGITIZE, lambda x: jnp.digitize(x, x)),

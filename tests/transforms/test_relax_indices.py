@@ -15,7 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error:relax")
 
 B, N = 3, 6
 SCORES, TABLE, GRID = normal(0, B, N), normal(1, N, 2), normal(2, 4, 5)
-IDS, MOVES = np.array([4, 0, 0, 5, 2, 1]), np.array([[0, 1], [1, 0], [0, -1], [-1, 0], [0, 0], [1, 1]])
+IDS, MOVES = (
+    np.array([4, 0, 0, 5, 2, 1]),
+    np.array([[0, 1], [1, 0], [0, -1], [-1, 0], [0, 0], [1, 1]]),
+)
 
 
 def grid_world(i, table, grid):
@@ -95,10 +98,14 @@ def every_class(function):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_batch_of_choices(name):
     function = FUNCTIONS[name]
-    check(lambda s, *args: jax.vmap(lambda s: function(s.argmax(), *args))(s), every_class(function))
+    check(
+        lambda s, *args: jax.vmap(lambda s: function(s.argmax(), *args))(s), every_class(function)
+    )
 
 
-@pytest.mark.parametrize("name", ["a crop", "set", "a patch", "switch", "cond", "a switch of integers", "a grid world"])
+@pytest.mark.parametrize(
+    "name", ["a crop", "set", "a patch", "switch", "cond", "a switch of integers", "a grid world"]
+)
 def test_one_choice_at_a_time(name):
     function = FUNCTIONS[name]
     check(lambda s, *args: lax.map(lambda s: function(s.argmax(), *args), s), every_class(function))
@@ -134,7 +141,9 @@ SEVERAL = {
     ),
     "a flat index of two choices": (
         lambda s, t: t[s[:, :2].argmax(-1) * 3 + s[:, 3:].argmax(-1)],
-        lambda s, t: jnp.einsum("bi,bj,ijd->bd", weights(s[:, :2]), weights(s[:, 3:]), t.reshape(2, 3, 2)),
+        lambda s, t: jnp.einsum(
+            "bi,bj,ijd->bd", weights(s[:, :2]), weights(s[:, 3:]), t.reshape(2, 3, 2)
+        ),
     ),
     "the length before an end token": (
         lambda s, t: jnp.cumprod((s.argmax(-1) != 0) * 1.0).sum(),
@@ -146,7 +155,9 @@ SEVERAL = {
     ),
     "token ids in a carry": (decoded, lambda s, t: weights(s) @ t[IDS]),
     "a position that adds up moves": (
-        lambda s, t: 1.0 * lax.scan(lambda x, s: (x + jnp.asarray(MOVES)[s.argmax()], None), MOVES[0], s)[0],
+        lambda s, t: (
+            1.0 * lax.scan(lambda x, s: (x + jnp.asarray(MOVES)[s.argmax()], None), MOVES[0], s)[0]
+        ),
         lambda s, t: weights(s).sum(0) @ MOVES + MOVES[0],
     ),
     "a branch for each expert": (
@@ -168,7 +179,12 @@ def test_several_choices_at_once(name):
 
 
 @pytest.mark.parametrize(
-    "read", [lambda i, t: t[i - 1], lambda i, t: t[jnp.arange(512)[::-1][i]], lambda i, t: jax.nn.one_hot(i // 2, 512)]
+    "read",
+    [
+        lambda i, t: t[i - 1],
+        lambda i, t: t[jnp.arange(512)[::-1][i]],
+        lambda i, t: jax.nn.one_hot(i // 2, 512),
+    ],
 )
 def test_no_array_has_a_row_for_each_query_and_class(read):
     loss = rx.relax(lambda s, t: jnp.sin(read(s.argmax(-1), t)).sum())

@@ -86,7 +86,10 @@ KINDS = {
             lambda x, u: jax.nn.one_hot(jnp.argsort(x), N),
             lambda x, u: rx.permutation_matrix(x, hard=True),
         ),
-        "ranks": (lambda x, u: u / (1 + x.argsort().argsort()), lambda x, u: u / (1 + rx.rank(x, hard=True))),
+        "ranks": (
+            lambda x, u: u / (1 + x.argsort().argsort()),
+            lambda x, u: u / (1 + rx.rank(x, hard=True)),
+        ),
         "descending ranks": (
             lambda x, u: 1.0 * x.argsort(descending=True).argsort(),
             lambda x, u: rx.rank(x, hard=True, descending=True),
@@ -111,7 +114,10 @@ KINDS = {
             lambda x, u: 1.0 * ((x > u).sum(-1) >= 2),
             lambda x, u: rx.greater_equal(rx.greater(x, u).sum(-1), 2),
         ),
-        "any": (lambda x, u: 1.0 * (x > 0.3).any(0), lambda x, u: 1 - (1 - rx.greater(x, 0.3)).prod(0)),
+        "any": (
+            lambda x, u: 1.0 * (x > 0.3).any(0),
+            lambda x, u: 1 - (1 - rx.greater(x, 0.3)).prod(0),
+        ),
         "a staircase": (
             lambda x, u: jnp.where(x > 1, 2.0, jnp.where(x > 0, 1.0, 0.0)),
             lambda x, u: rx.where(rx.greater(x, 1), 2.0, rx.greater(x, 0)),
@@ -132,8 +138,14 @@ KINDS = {
             lambda x, u: spikes(x, u, jnp.greater, jnp.where),
             lambda x, u: spikes(x, u, rx.greater, rx.where),
         ),
-        "x == max(x)": (lambda x, u: u * (x == x.max(-1, keepdims=True)), lambda x, u: u * rx.one_hot(x)),
-        "min(x) >= x": (lambda x, u: u * (x.min() >= x), lambda x, u: u * rx.one_hot(-x, axis=(0, 1))),
+        "x == max(x)": (
+            lambda x, u: u * (x == x.max(-1, keepdims=True)),
+            lambda x, u: u * rx.one_hot(x),
+        ),
+        "min(x) >= x": (
+            lambda x, u: u * (x.min() >= x),
+            lambda x, u: u * rx.one_hot(-x, axis=(0, 1)),
+        ),
         "sign": (lambda x, u: u * jnp.sign(x), lambda x, u: u * rx.sign(x)),
         "heaviside": (lambda x, u: u * jnp.heaviside(x, 0.0), lambda x, u: u * rx.gate(x)),
         "digitize": (
@@ -155,7 +167,10 @@ KINDS = {
     },
     "round": {
         "round": (lambda x, u: x + u * jnp.round(x, 1), lambda x, u: x + u * rx.round(10 * x) / 10),
-        "floor and ceil": (lambda x, u: jnp.floor(x) * jnp.ceil(u), lambda x, u: rx.floor(x) * rx.ceil(u)),
+        "floor and ceil": (
+            lambda x, u: jnp.floor(x) * jnp.ceil(u),
+            lambda x, u: rx.floor(x) * rx.ceil(u),
+        ),
         "floor division": (lambda x, u: x // (1 + u**2), lambda x, u: rx.floor(x / (1 + u**2))),
         "a learned step": (lambda x, u: jnp.round(x / u) * u, lambda x, u: rx.round(x / u) * u),
         "codes": (
@@ -174,11 +189,18 @@ KINDS = {
     "sample": {
         "bernoulli": (
             lambda x, u: u * jax.random.bernoulli(KEY, jax.nn.sigmoid(x)),
-            lambda x, u: u * with_gradient(jax.random.bernoulli(KEY, jax.nn.sigmoid(x)), rx.gate(x)),
+            lambda x, u: (
+                u * with_gradient(jax.random.bernoulli(KEY, jax.nn.sigmoid(x)), rx.gate(x))
+            ),
         ),
         "bernoulli in high precision": (
             lambda x, u: x * jax.random.bernoulli(KEY, jax.nn.sigmoid(x), mode="high"),
-            lambda x, u: x * with_gradient(jax.random.bernoulli(KEY, jax.nn.sigmoid(x), mode="high"), rx.gate(x)),
+            lambda x, u: (
+                x
+                * with_gradient(
+                    jax.random.bernoulli(KEY, jax.nn.sigmoid(x), mode="high"), rx.gate(x)
+                )
+            ),
         ),
         "choice": (
             lambda x, u: jax.random.choice(KEY, u[0], (4,), p=jnp.exp(x[0])),
@@ -217,7 +239,9 @@ def test_each_kind_has_the_gradient_of_the_explicit_function(op, name):
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("op", "name"), [("top_k", "rows"), ("sort", "rows"), ("compare", "logic")])
+@pytest.mark.parametrize(
+    ("op", "name"), [("top_k", "rows"), ("sort", "rows"), ("compare", "logic")]
+)
 def test_second_derivatives_and_forward_mode(op, name):
     plain, explicit = KINDS[op][name]
 
@@ -263,11 +287,17 @@ def checked_sample(x, u):
 
 PIECEWISE = {
     "a ReLU": lambda x, u: jnp.where(x > 0, x, 0) + x * u * (x > u) + x * jnp.heaviside(x, 0.0),
-    "spelt out twice": lambda x, u: jnp.where(x[0] @ u.T > 0, x[0] @ u.T, 0) + x[1, 0] * (x[1, 0] > 0),
+    "spelt out twice": lambda x, u: (
+        jnp.where(x[0] @ u.T > 0, x[0] @ u.T, 0) + x[1, 0] * (x[1, 0] > 0)
+    ),
     "activations": lambda x, u: jax.nn.elu(x) + jax.nn.leaky_relu(u) + jax.nn.hard_tanh(x * u),
     "a loss": lambda x, u: optax.huber_loss(x, u) + jnp.where(abs(x - u) < 1, x * u, 0),
     "a signed logarithm": lambda x, u: jnp.sign(x) * jnp.log1p(abs(x)),
-    "guards": lambda x, u: jnp.where(jnp.isnan(x), 0, u) + jnp.nan_to_num(x) + jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
+    "guards": lambda x, u: (
+        jnp.where(jnp.isnan(x), 0, u)
+        + jnp.nan_to_num(x)
+        + jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0)
+    ),
     "a clipped norm": lambda x, u: jnp.where(jnp.linalg.norm(x) > 1, x / jnp.linalg.norm(x), x),
     "a masked mean": lambda x, u: jnp.where(x > 0, x, 0).sum() / (x > 0).sum(),
     "a branch": lambda x, u: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
@@ -316,7 +346,10 @@ def two_steps(x, u):
         ({"skip": place_of(two_steps, "argmax")}, [False, True]),
         ({"only": "router"}, [True, False]),
         ({"skip": ["router"]}, [False, True]),
-        ({"only": ["transforms/test_relax_ops.py"], "skip": [place_of(two_steps, "round")]}, [True, False]),
+        (
+            {"only": ["transforms/test_relax_ops.py"], "skip": [place_of(two_steps, "round")]},
+            [True, False],
+        ),
         ({"skip": "test_relax_ops.py"}, [False, False]),
     ],
 )
@@ -327,5 +360,7 @@ def test_only_and_skip(options, alive):
 
 @pytest.mark.parametrize("options", [{"only": "test_relax_ops.py:1"}, {"skip": ["route"]}])
 def test_a_place_that_matches_nothing_is_an_error(options):
-    with pytest.raises(ValueError, match=f"matches no discrete step.*{place_of(two_steps, 'round')}"):
+    with pytest.raises(
+        ValueError, match=f"matches no discrete step.*{place_of(two_steps, 'round')}"
+    ):
         rx.relax(two_steps, **options)(X, U)

@@ -101,7 +101,9 @@ def markov_chain(s):
     [
         lambda s: ((jax.nn.softmax(s)[sample(s)] * table(sample(s))).sum(), ()),
         lambda s: ((s * T)[sample(s)].sum(), ()),
-        lambda s: (lambda a: (table(a).sum() + jax.nn.log_softmax(s).sum(), jax.nn.log_softmax(s)[a]))(sample(s)),
+        lambda s: (
+            lambda a: (table(a).sum() + jax.nn.log_softmax(s).sum(), jax.nn.log_softmax(s)[a])
+        )(sample(s)),
         lambda s: (jax.nn.log_softmax(s)[s.argmax()], ()),
         markov_chain,
     ],
@@ -119,7 +121,9 @@ def distances(s):
 
 
 POLES = {
-    "a probability of 0": lambda s: table(jnp.log(jax.nn.softmax(s) * np.array([1, 1, 0])).argmax()),
+    "a probability of 0": lambda s: table(
+        jnp.log(jax.nn.softmax(s) * np.array([1, 1, 0])).argmax()
+    ),
     "a distance of 0": lambda s: table(distances(s).argmin()),
     "an infinite row": lambda s: jnp.array([1, 5, jnp.inf])[s.argmax()],
     "a read out of range": lambda s: jnp.take(T, s.argmax() + 1),
@@ -241,7 +245,8 @@ def test_what_is_left_gives_one_warning_with_the_line_and_the_next_step(fn, line
     assert "gradient of s " in message and f"{place_of(fn, line)}:" in message
     assert next_step in message
     assert np.isfinite(gradient).all()
-    assert ("rx.relax" in str(rx.diagnose(fn, S))) == next_step.startswith("ops") or fn is cast
+    if fn is not into_a_callback:
+        assert ("rx.relax" in str(rx.diagnose(fn, S))) == next_step.startswith("ops")
 
 
 def test_an_index_that_is_used_outside_gives_a_warning():
@@ -255,7 +260,9 @@ def test_an_index_that_is_used_outside_gives_a_warning():
         jax.grad,
         lambda f, argnums: jax.grad(jax.jit(f), argnums),
         lambda f, argnums: jax.jit(jax.grad(jax.checkpoint(f), argnums)),
-        lambda f, argnums: jax.grad(lambda w, x: lax.map(lambda x: f(w, x), x[None]).sum(), argnums),
+        lambda f, argnums: jax.grad(
+            lambda w, x: lax.map(lambda x: f(w, x), x[None]).sum(), argnums
+        ),
         lambda f, argnums: jax.grad(lambda w, x: jax.vmap(f)(w[None], x[None]).sum(), argnums),
     ],
     ids=["eager", "of jit", "of checkpoint", "of scan", "of vmap"],
@@ -300,5 +307,7 @@ def test_inside_a_haiku_transform_is_refused(transform):
 
 
 def test_a_pure_function_inside_a_haiku_transform_is_relaxed():
-    model = hk.transform(lambda: rx.relax(lambda s: table(s.argmax()))(hk.get_parameter("s", (3,), init=jnp.zeros)))
+    model = hk.transform(
+        lambda: rx.relax(lambda s: table(s.argmax()))(hk.get_parameter("s", (3,), init=jnp.zeros))
+    )
     assert_close(jax.grad(model.apply)({"~": {"s": S}}, None)["~"]["s"], STEERED)

@@ -59,9 +59,6 @@ LEFT_ALONE = {
     "accuracy of looked-up labels": lambda s: jnp.mean(jnp.asarray(LABELS)[best(s)] == 2),
     "agreement of two choices": lambda s: jnp.mean(best(s)[:, None] == best(-s)),
     "any of several labels": lambda s: (best(s)[:, None] == LABELS).any(-1).mean(),
-    "any of several traced labels": lambda s: (
-        (best(s)[:, None] == (s[0] > 0).astype(int)).any(-1).mean()
-    ),
     "an equality with its own last result": lambda s: lax.fori_loop(
         0, 2, lambda _, last: (best(s)[:, None] == last).astype(int), jnp.zeros((N, N), int)
     ).mean(),
@@ -86,6 +83,13 @@ def test_left_alone(name):
         return jax.jit(jax.value_and_grad(fn, has_aux=True)).lower(SCORES).as_text()
 
     assert program(rx.relax(loss)) == program(loss)
+
+
+def test_traced_labels_that_could_be_a_range_get_no_gradient():
+    def loss(s):
+        return (best(s)[:, None] == (s[0] > 0).astype(int)).any(-1).mean() + s.sum()
+
+    np.testing.assert_array_equal(quick_jit(jax.grad(rx.relax(loss)))(SCORES), 1)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,12 @@ def sample_at(program: Program, step: Step) -> Sample | None:
 def _gumbel_max(program: Program, step: Step) -> Sample | None:
     """`categorical`; with `top_k`, sampling without replacement."""
     (scores,), total = step.inputs, step.inputs[0].source
-    if total is None or total.name != "add" or not step.sees(total) or len(program.users[scores]) > 1:
+    if (
+        total is None
+        or total.name != "add"
+        or not step.sees(total)
+        or len(program.users[scores]) > 1
+    ):
         return None
     is_top_k = step.name == "top_k"
     axis = step.params["axis"] if is_top_k else step.params["axes"][0]

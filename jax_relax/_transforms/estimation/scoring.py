@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,7 +15,9 @@ from jax_relax._transforms.relaxation import guards
 class Scorer:
     """Opens the calls, loops and branches that hold a sample or a pole."""
 
-    def __init__(self, samples: dict[Step, Sample], poles: dict[Step, list[bool]], dtype: Any) -> None:
+    def __init__(
+        self, samples: dict[Step, Sample], poles: dict[Step, list[bool]], dtype: Any
+    ) -> None:
         self.samples, self.poles, self.dtype = samples, poles, dtype
         self.opened = {outer for step in (*samples, *poles) for outer in step.ancestors()}
         read = (sample.parameters.source for sample in samples.values())
@@ -42,7 +43,9 @@ class Scorer:
             arrays.update(zip(step.outputs, results, strict=True))
             if sample := self.samples.get(step):
                 with jaxprs.context(step.eqn):
-                    terms = sample.log_probability(arrays[sample.parameters], arrays[sample.outcome])
+                    terms = sample.log_probability(
+                        arrays[sample.parameters], arrays[sample.outcome]
+                    )
                     total += terms.sum().astype(self.dtype)
         return total
 

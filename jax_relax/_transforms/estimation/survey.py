@@ -1,5 +1,6 @@
 """Sorts the random steps of a program into those that get a score function and those refused."""
 
+import itertools
 from typing import NamedTuple
 
 from jax_relax._transforms.estimation.samples import Sample, sample_at
@@ -14,7 +15,7 @@ from jax_relax._transforms.relaxation.tracking import seal_around
 _SUPPORTED = "Draw it with jax.random.categorical, bernoulli or choice"
 _SEALS = {
     "while": "it is inside a while_loop. Use jax.lax.scan, or a fori_loop with static bounds",
-    "shard_map": "it is inside a shard_map or pmap. Apply rx.expectation to the function that is mapped",
+    "shard_map": "it is inside a shard_map or pmap. Apply rx.expectation to what is mapped",
     "custom_vmap_call": "it is inside a custom_vmap. Draw it outside",
 }
 _SHARED = "so the draws are not independent. Give each its own, with jax.random.split"
@@ -58,7 +59,11 @@ class Survey:
             return None
         if step.is_unknown:
             is_random = "random_bits" in jaxprs.names_within(step.eqn)
-            return "it is inside an operation that could not be examined. Draw it outside" if is_random else None
+            return (
+                "it is inside an operation that could not be examined. Draw it outside"
+                if is_random
+                else None
+            )
         if (sample := sample_at(self._program, step)) is None:
             is_random = step.place.sampler in DISCRETE_SAMPLERS or self._is_made_by_hand(step)
             return f"its probabilities are not known. {_SUPPORTED}" if is_random else None
@@ -109,10 +114,7 @@ class Survey:
 
 
 def _may_be_discrete(step: Step) -> bool:
-    rule = rule_of(step)
-    is_cast = step.name == "convert_element_type" and step.outputs[0].is_inexact
-    is_plain = is_cast or step.name == "select_n"
-    return step.is_unknown or rule.is_flat or (rule.discrete is not None and not is_plain)
+    return step.is_unknown or rule_of(step).is_flat or not all(v.is_inexact for v in step.outputs)
 
 
 def _close_by(value: Value) -> list[Value]:
@@ -127,7 +129,7 @@ def _are_in_other_branches(a: Step, b: Step) -> bool:
         inner = [step, *step.ancestors()]
         return {
             outer: next(n for n, block in enumerate(outer.blocks) if child in block.steps)
-            for child, outer in zip(inner, inner[1:], strict=False)
+            for child, outer in itertools.pairwise(inner)
             if outer.name == "cond"
         }
 
@@ -140,5 +142,5 @@ def _message(step: Step, cause: str) -> str:
     quote = f"\n    {place}: {place.code}" if place.code else ""
     return (
         f"expectation has no unbiased gradient for the {describe(step).operation} at {place}: "
-        f"{cause}.{quote}\nIf it should have no gradient, put jax.lax.stop_gradient around its operand."
+        f"{cause}.{quote}\nIf it needs no gradient, put jax.lax.stop_gradient around its operand."
     )

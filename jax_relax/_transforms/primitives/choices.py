@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.reductions import class_ids
+from jax_relax._methods.softmax import Softmax
 from jax_relax._order.rank import rank
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._transforms.primitives.axes import AxisMap, laid_out_from, relaid
@@ -29,6 +30,10 @@ _SAMPLE = (
     "rx.gumbel_softmax(key, logits, hard=True) for a one-hot, "
     "rx.gather(values, logits, method='gumbel_softmax', key=key) for values[sample], or "
     "rx.expectation for an unbiased gradient"
+)
+_COUNT = (
+    "jax.random.categorical over the first few counts, under rx.expectation or rx.relax; or "
+    "rx.straight_through(forward, surrogate), with the mean as the surrogate"
 )
 _CALLBACK = (
     "JAX cannot differentiate it; wrap a solver in rx.through_solver, and give anything else a "
@@ -58,8 +63,8 @@ def argmax(step: Step) -> Discrete:
 
 def top_k(step: Step) -> Discrete:
     """The indices of `top_k`, with the gradient of `gather_top_k`."""
-    scores, axis = step.inputs[0], step.params.get("axis", step.params.get("reduction_dimension"))
-    axis %= len(scores.shape)
+    (scores,), named = step.inputs, "axis" if step.name == "top_k" else "reduction_dimension"
+    axis = step.params[named] % len(scores.shape)
     sign, k = 1 if step.params.get("is_max_k", True) else -1, step.outputs[1].shape[axis]
 
     def weights(relaxation: Relaxation, x: Array) -> Array:
@@ -136,7 +141,7 @@ def as_sample(discrete: Discrete, sampler: str) -> Discrete:
     if sampler == "bernoulli":
         return dataclasses.replace(renamed, fix=discrete.fix)
     if sampler not in ("categorical", "choice"):
-        return dataclasses.replace(renamed, revival=None)
+        return dataclasses.replace(renamed, fix=_COUNT, revival=None)
     is_top_k = discrete.ops == ("top_k",)
     return dataclasses.replace(renamed, ops=("sample", "top_k")) if is_top_k else renamed
 
@@ -176,9 +181,9 @@ def _ranks(step: Step) -> Threshold | None:
 
     def unreversed(value: Value) -> tuple[Value, bool]:
         source = value.source
-        if source and source.name == "rev" and step.sees(source):
-            if tuple(source.params["dimensions"]) == (axis,):
-                return source.inputs[0], True
+        is_reversal = source is not None and source.name == "rev" and step.sees(source)
+        if source and is_reversal and tuple(source.params["dimensions"]) == (axis,):
+            return source.inputs[0], True
         return value, False
 
     def counts_up(value: Value) -> bool:
@@ -198,7 +203,7 @@ def _ranks(step: Step) -> Threshold | None:
 
     def relaxed(relaxation: Relaxation, x: Array) -> Array:
         x = jnp.flip(x, axis) if is_reversed else x
-        options = relaxation.options | {"method": "softmax"}
+        options = dataclasses.replace(relaxation, method=Softmax()).options
         return rank(x, axis, descending=descending, hard=True, **options)
 
     return Threshold([scores], relaxed, output=1)

@@ -188,13 +188,17 @@ def is_flat(step: Step) -> bool:
 
 def discrete_of(step: Step) -> Discrete | None:
     """Describes a step that is discrete in itself, as opposed to one that takes integers."""
-    describe = rule_of(step).discrete
-    if describe is None or (discrete := describe(step)) is None:
-        return None
-    sampler = step.place.sampler
-    return choices.as_sample(discrete, sampler) if sampler in DISCRETE_SAMPLERS else discrete
+    recognise = rule_of(step).discrete
+    discrete = recognise and recognise(step)
+    return _within_sampler(discrete, step) if discrete else None
 
 
 def describe(step: Step) -> Discrete:
     """Describes any step that blocks a gradient."""
-    return discrete_of(step) or Discrete(step.name.removeprefix(jaxprs.UNKNOWN), _OTHER)
+    unlisted = Discrete(step.name.removeprefix(jaxprs.UNKNOWN), _OTHER)
+    return discrete_of(step) or _within_sampler(unlisted, step)
+
+
+def _within_sampler(discrete: Discrete, step: Step) -> Discrete:
+    sampler = step.place.sampler
+    return choices.as_sample(discrete, sampler) if sampler in DISCRETE_SAMPLERS else discrete

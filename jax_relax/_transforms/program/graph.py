@@ -71,7 +71,9 @@ class Value:
         if not depth or a.name in LINKS or jaxprs.signature(a.eqn) != jaxprs.signature(b.eqn):
             return False
         pairs = zip(a.inputs, b.inputs, strict=False)
-        is_aligned = len(a.inputs) == len(b.inputs) and a.outputs.index(self) == b.outputs.index(other)
+        is_aligned = len(a.inputs) == len(b.inputs) and a.outputs.index(self) == b.outputs.index(
+            other
+        )
         return is_aligned and all(x.equals(y, depth - 1) for x, y in pairs)
 
 

@@ -59,7 +59,9 @@ def when_differentiated(inputs: list[Value], callback: Callable[[set[Value]], No
 
     @functools.partial(watch.defjvp, symbolic_zeros=True)
     def _(args: Any, tangents: Any) -> tuple[Any, Any]:
-        callback({v for v, tangent in zip(inputs, tangents[0], strict=True) if not is_zero(tangent)})
+        callback(
+            {v for v, tangent in zip(inputs, tangents[0], strict=True) if not is_zero(tangent)}
+        )
         return (), ()
 
     watch([value.constant for value in inputs])

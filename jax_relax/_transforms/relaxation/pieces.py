@@ -36,7 +36,10 @@ def find_pieces(program: Program, step: Step, threshold: Threshold, varied: set[
     operands = [value for value in threshold.operands if value in varied]
     origins, result = closure(operands, search.parts), step.outputs[threshold.output]
     meetings, covered = set(), set()
-    met = [*search.offsets(result, origins), *(search.branches(result) if threshold.may_pick_piece else ())]
+    met = [
+        *search.offsets(result, origins),
+        *(search.branches(result) if threshold.may_pick_piece else ()),
+    ]
     for meeting, fed in met:
         if found := {origin for origin in origins if origin in fed or any(map(origin.equals, fed))}:
             meetings.add(meeting)
@@ -90,12 +93,14 @@ class _Search:
     def _as_flags(self, value: Value) -> Iterator[Value]:
         """One step further, as long as nothing else with a gradient has joined in."""
         for user in self.program.users[value]:
-            is_joined = any(v is not value and v.is_inexact and v in self.varied for v in user.inputs)
+            is_joined = any(
+                v is not value and v.is_inexact and v in self.varied for v in user.inputs
+            )
             if not is_joined and not rule_of(user).mixes and user.name != "stop_gradient":
                 yield from user.outputs
 
     def _feeding(self, value: Value) -> list[Value]:
-        """Not through a comparison, nor a slice: a gate and its input may be halves of one array."""
+        """Not through a comparison, or a slice: a gate and its input may be halves of an array."""
         source = value.source
         if source is None or source is self.step or value.is_bool:
             return []

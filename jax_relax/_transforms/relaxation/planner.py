@@ -82,6 +82,13 @@ class Planner:
         discrete = self.discrete(step)
         return bool(discrete and discrete.revival and self._scores.includes(step, discrete.revival))
 
+    def is_right_already(self, step: Step) -> bool:
+        """Whether the loss has its true gradient, though this step passes none."""
+        discrete, pieces = self.discrete(step), self.pieces(step)
+        if discrete and discrete.revival and pieces and not pieces.others:
+            return self._have_gradient(discrete.revival.operands, self._scores.live)
+        return self.is_score_function(step)
+
     @functools.cached_property
     def _scores(self) -> ScoreFunctions:
         live = self.gradients.upstream(self.groups[0])
@@ -130,25 +137,20 @@ class Planner:
     ) -> Iterator[Step]:
         """The equalities and case distinctions without which their scores would get no gradient."""
         for step, fact in tracker.metrics.items():
-            source = next(use for use in tracker.uses[fact.source] if isinstance(use, Source))
-            is_needed = not self._have_gradient(source.operands, live)
+            scores = [value for use in tracker.uses[fact.source] for value in use.operands]
+            is_needed = not self._have_gradient(scores, live)
             if is_needed and not selection.is_skipped(step) and self._leads_to(live, step, set()):
                 yield step
         for step in self.program.steps:
-            if self.is_selected(step, selection) and (pieces := self.pieces(step)):
-                operands = self.discrete(step).revival.operands  # type: ignore[union-attr]
-                own = [
-                    value
-                    for value in operands
-                    if value in self.varied and value not in pieces.others
-                ]
-                if not self._have_gradient(own, live) and self._leads_to(
-                    live, step, pieces.meetings
-                ):
+            discrete = self.discrete(step) if self.is_selected(step, selection) else None
+            if discrete and discrete.revival and (pieces := self.pieces(step)):
+                own = [value for value in discrete.revival.operands if value not in pieces.others]
+                is_needed = not self._have_gradient(own, live)
+                if is_needed and self._leads_to(live, step, pieces.meetings):
                     yield step
 
     def _have_gradient(self, scores: list[Value], live: set[Value]) -> bool:
-        """Scores count as trained if the logits are that they are a softmax or a slice of."""
+        """A softmax or a slice of logits that are trained counts as trained too."""
 
         def earlier(value: Value) -> list[Value]:
             step = value.source

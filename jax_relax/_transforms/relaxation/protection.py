@@ -55,7 +55,10 @@ def find_poles(program: Program, new: set[Value], varied: set[Value]) -> dict[St
     return {
         step: [value in varied for value in step.inputs]
         for step in singular
-        if step.outputs[0] in new and step.outputs[0] in varied and all(map(_can_open, step.ancestors())) and not step.place.ours
+        if step.outputs[0] in new
+        and step.outputs[0] in varied
+        and all(map(_can_open, step.ancestors()))
+        and not step.place.ours
     }
 
 

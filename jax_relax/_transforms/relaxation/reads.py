@@ -27,11 +27,9 @@ class _Indexed(Use):
     windows: Windows
     jumps: list[Jump]
 
-    def _options(self, scope: Scope, jump: Jump, extra: int = 0) -> tuple[Any, int, dict[int, Any]]:
-        """The weights of a choice, and the arguments of `Places.for_each`.
-
-        They get `extra` axes of size 1, for the classes of other choices.
-        """
+    def _alternatives(self, scope: Scope, jump: Jump, places: Places) -> tuple[Any, Places]:
+        """The weights of a choice, and where the windows would be for each of its classes."""
+        extra = len(places.positions) - len(self.windows.positions)  # Other choices' classes.
         found = self.windows.alternatives(scope, jump)
         (dim, first), *others = found.items()
         length, term = self.step.inputs[0].shape[dim], jump.term
@@ -45,7 +43,7 @@ class _Indexed(Use):
         weights, outcomes = jax.tree.map(
             lambda x: jnp.expand_dims(x, range(x.ndim - 1, x.ndim - 1 + extra)), (weights, outcomes)
         )
-        return weights, classes, outcomes
+        return weights, places.for_each(classes, outcomes)
 
     def _is_cheaper_by_row(self, alternatives: Alternatives, length: int) -> bool:
         return False
@@ -87,8 +85,8 @@ class Read(_Indexed):
             relaid, axes=_result_axes(windows), rank=len(output.shape), trailing=1
         )
         for jump in self.jumps:
-            weights, *options = self._options(scope, jump)
-            rows = jnp.moveaxis(self._read(scope, places.for_each(*options)), rank, -1)
+            weights, others = self._alternatives(scope, jump, places)
+            rows = jnp.moveaxis(self._read(scope, others), rank, -1)
             outcomes = windows.out_of_form(rows, output.shape)
             shadow.append(Alternatives(jax.tree.map(lay_out, weights), outcomes))
         return {output: tuple(shadow)}
@@ -100,10 +98,9 @@ class Read(_Indexed):
         return {output: windows.out_of_form(result, output.shape)}
 
     def _steered(self, scope: Scope, result: Array, places: Places, jumps: list[Jump]) -> Array:
-        extra, relaxation = len(places.positions) - len(self.windows.positions), scope.relaxation
+        relaxation = scope.relaxation
         for count, jump in enumerate(jumps):
-            weights, *options = self._options(scope, jump, extra)
-            others = places.for_each(*options)
+            weights, others = self._alternatives(scope, jump, places)
             rows = self._read(scope, others)
             if isinstance(weights, Sorted) and len(self.jumps) == 1:
                 return in_sorted_order(result, rows, weights, relaxation)
@@ -166,8 +163,8 @@ class Write(_Indexed):
         updates = jnp.expand_dims(self.windows.in_form(scope.as_float(_updates(self.step))), rank)
         total = jnp.zeros_like(target)
         for jump in self.jumps:
-            weights, *options = self._options(scope, jump)
-            old, add_back = jax.vjp(self.windows.located(scope).for_each(*options).read, target)
+            weights, others = self._alternatives(scope, jump, self.windows.located(scope))
+            old, add_back = jax.vjp(others.read, target)
             gaps = write(old, updates) - old
             weights = jnp.expand_dims(scope.dense(weights), range(rank + 1, old.ndim))
             total += add_back(rules.summed_to(weights * _finite(gaps), lax.stop_gradient(old)))[0]

@@ -25,7 +25,9 @@ class Scale(enum.Enum):
 
 Scaled = tuple[Value, Scale]
 
-_ADDITIVE = frozenset({"convert_element_type", "neg", "add", "sub", "max", "min", "clamp", "cumsum"})
+_ADDITIVE = frozenset(
+    {"convert_element_type", "neg", "add", "sub", "max", "min", "clamp", "cumsum"}
+)
 _PRODUCTS = frozenset({"mul", "div"})
 _READS = frozenset({"gather", "dynamic_slice"})
 
@@ -107,7 +109,9 @@ class ScoreFunctions:
         """The logits of a second pass through the same model, as after a rollout."""
         needed = self.gradients.upstream(operands) & self.inputs
         for step in self.program.steps if needed and classes > 1 else []:
-            is_softmax = _result_scale(step) is Scale.PROBABILITY and classes in step.inputs[0].shape
+            is_softmax = (
+                _result_scale(step) is Scale.PROBABILITY and classes in step.inputs[0].shape
+            )
             if is_softmax and needed <= self.gradients.upstream(step.inputs):
                 yield from closure([(step.inputs[0], Scale.LOGIT)], self._earlier)
 

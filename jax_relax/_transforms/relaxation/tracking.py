@@ -135,9 +135,9 @@ class Tracker:
         where = {p: fact for p, fact in operands.items() if p in _positions(step, rule.indexed)}
         what = {p: fact for p, fact in operands.items() if p not in where}
         has_terms = all(fact.terms for fact in operands.values())
-        if where and has_terms and (what or rule.write) and not step.outputs[0].is_inexact:
-            if exact := PerClass.plan(step, operands):
-                return [exact]
+        is_entangled = where and (what or rule.write) and not step.outputs[0].is_inexact
+        if is_entangled and has_terms and (exact := PerClass.plan(step, operands)):
+            return [exact]
         uses = self._transform(step, what) if what else []
         if all(fact.is_constant for fact in where.values()):
             return uses
