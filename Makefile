@@ -72,7 +72,7 @@ COMPILE := $(BIN)/uv pip compile pyproject.toml --quiet --group build --universa
 
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(COMPILE) $(addprefix --extra=,test lint docs bench plan) --python-version 3.11 -o constraints.txt
+	$(COMPILE) $(addprefix --extra=,test lint docs bench plan prompt) --python-version 3.11 -o constraints.txt
 	$(COMPILE) --extra=kernels --extra=bench --python-version 3.12 -o constraints-triton.txt
 
 $(VENV)/installed-%: pyproject.toml $(wildcard constraints*.txt) | $(BIN)/python

@@ -1,17 +1,18 @@
 """Runs `relax(ops="all")` on functions from other packages, none of which has a gradient as it is.
 
 Run `python benchmarks/published.py`, with the `test` extra installed. For each function it prints
-whether the gradient came alive or a warning said what is left. Anything else is a fault.
+whether the gradient came alive, a warning said what is left, or the package stops the gradient
+itself. Anything else is a fault.
 """
 
 import collections
 import functools
+import importlib
 import sys
 import warnings
 
 import distrax
 import equinox as eqx
-import gymnax
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,7 @@ def environment(name, actions):
     """The next state and the reward after one step from a fresh state, for each row of logits."""
 
     def step(logits, key):
+        gymnax = importlib.import_module("gymnax")  # It does not install beside jax 0.12.
         with jax.ensure_compile_time_eval():
             env, params = gymnax.make(name)
         env = env.with_transition_gradients() if env.supports_transition_gradients else env
@@ -164,7 +166,11 @@ def outcome(function):
         return "wrong", told
     if np.nan_to_num(before).any():
         return "alive already", told
-    return "alive" if after.any() else "warned" if told else "silent", told
+    if after.any() or told:
+        return "alive" if after.any() else "warned", told
+    blockers = rx.diagnose(floats, X).blockers.get("x", [])
+    is_meant = {blocker.operation for blocker in blockers} == {"stop_gradient"}
+    return "behind its own stop_gradient" if is_meant else "silent", told
 
 
 if __name__ == "__main__":

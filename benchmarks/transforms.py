@@ -1,4 +1,4 @@
-"""Times a training step under `relax` against one with `gather`, and `diagnose` on a transformer.
+"""Times `relax` and `expectation` against the same written by hand, and `diagnose`.
 
 Run `python benchmarks/transforms.py` on a quiet machine.
 """
@@ -18,10 +18,12 @@ import jax_relax as rx
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
+import binary_vae
+import common
 import pointer_decoder
 
 BATCH_SIZES = (64, 1024)
-ROUNDS, STEPS_PER_ROUND = 15, 100
+ROUNDS, SECONDS_PER_ROUND = 15, 0.05
 
 
 class Transformer(nn.Module):
@@ -42,44 +44,123 @@ class Transformer(nn.Module):
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
-def step_timer(loss, batch):
-    """A function that gives the mean seconds of an Adam step on the pointer model."""
-    key, optimizer = jax.random.key(0), optax.adam(1e-2)
+def rows(table, indices):
+    return jnp.take_along_axis(table, indices, axis=-1)
 
-    @jax.jit
-    def step(params, state, batch):
-        updates, state = optimizer.update(jax.grad(loss)(params, batch, key), state, params)
-        return optax.apply_updates(params, updates), state
 
-    params = pointer_decoder.init(key)
-    initial = jax.block_until_ready(step(params, optimizer.init(params), batch))
+def crop(x, image):
+    corner = jnp.unravel_index(x[:256].argmax(), (16, 16))
+    return jax.lax.dynamic_slice(image.reshape(32, 32), corner, (8, 8))
 
-    def seconds():
-        state, start = initial, time.perf_counter()
-        for _ in range(STEPS_PER_ROUND):
-            state = step(*state, batch)
-        jax.block_until_ready(state)
-        return (time.perf_counter() - start) / STEPS_PER_ROUND
 
-    return seconds
+def crop_by_hand(x, image):
+    def window(index):
+        return jax.lax.dynamic_slice(image.reshape(32, 32), divmod(index, 16), (8, 8))
+
+    return rx.gather(jax.vmap(window)(jnp.arange(256)), x[:256])
+
+
+def sampled_gate(x):
+    return rx.gate(x, method="categorical", key=jax.random.key(0))
+
+
+# Each takes scores `[256, 1024]`, and a table of that shape.
+KINDS = {
+    "argmax": (lambda x, u: u.T[x.argmax(-1)], lambda x, u: rx.gather(u.T, x, batch_dims=0)),
+    "argmax - 1": (
+        lambda x, u: u.T[x.argmax(-1) - 1],
+        lambda x, u: rx.gather(jnp.roll(u.T, 1, 0), x, batch_dims=0),
+    ),
+    "one_hot": (
+        lambda x, u: u * jax.nn.one_hot(x.argmax(-1), 1024),
+        lambda x, u: u * rx.one_hot(x),
+    ),
+    "crop": (jax.vmap(crop), jax.vmap(crop_by_hand)),
+    "top_k": (lambda x, u: rows(u, jax.lax.top_k(x, 8)[1]), lambda x, u: rx.gather_top_k(u, x, 8)),
+    "sort": (lambda x, u: rows(u, x.argsort()), lambda x, u: rx.sort_by(u, x, hard=True)),
+    "compare": (
+        lambda x, u: jnp.where(x > 0, u, u**2),
+        lambda x, u: rx.where(rx.greater(x, 0), u, u**2),
+    ),
+    "round": (lambda x, u: u * jnp.round(x), lambda x, u: u * rx.round(x)),
+    "sample": (
+        lambda x, u: u * jax.random.bernoulli(jax.random.key(0), jax.nn.sigmoid(x)),
+        lambda x, u: u * sampled_gate(x),
+    ),
+}
+
+
+def race(name, ours, by_hand, params, *data):
+    """Prints the median time of an Adam step on each loss."""
+    optimizer = optax.adam(1e-3)
+
+    def timer(loss):
+        @jax.jit
+        def step(params, state, data):
+            updates, state = optimizer.update(jax.grad(loss)(params, *data), state, params)
+            return optax.apply_updates(params, updates), state
+
+        def seconds(steps):
+            state, start = initial, time.perf_counter()
+            for _ in range(steps):
+                state = step(*state, data)
+            jax.block_until_ready(state)
+            return (time.perf_counter() - start) / steps
+
+        initial = jax.block_until_ready(step(params, optimizer.init(params), data))
+        return functools.partial(seconds, max(1, round(SECONDS_PER_ROUND / seconds(3))))
+
+    timers = timer(ours), timer(by_hand)
+    # The two take turns, so that a drift in the machine's speed slows both.
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    first, second = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{name:32} {first * 1e3:8.3f} ms, by hand {second * 1e3:8.3f} ms: {first / second:.2f}")
 
 
 def time_relax():
-    training, _ = pointer_decoder.load_sets(0)
-    losses = (
-        rx.relax(pointer_decoder.loss),
-        functools.partial(pointer_decoder.loss, method="softmax"),
-    )
+    key, (training, _) = jax.random.key(0), pointer_decoder.load_sets(0)
+    explicit = functools.partial(pointer_decoder.loss, method="softmax")
     for size in BATCH_SIZES:
         batch = tuple(jnp.asarray(x[:size]) for x in training)
-        timers = [step_timer(loss, batch) for loss in losses]
-        # The two take turns, so that a drift in the machine's speed slows both.
-        rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-        relaxed, by_hand = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"Pointer step, batch {size}: relax {relaxed * 1e6:.0f} us, "
-            f"gather {by_hand * 1e6:.0f} us, ratio {relaxed / by_hand:.2f}"
+        params = pointer_decoder.init(key)
+        race(
+            f"relax, pointer, batch {size}",
+            rx.relax(pointer_decoder.loss),
+            explicit,
+            params,
+            batch,
+            key,
         )
+    params = tuple(jax.random.normal(key, (2, 256, 1024)))
+    for name, functions in KINDS.items():
+        plain, explicit = (lambda p, f=f: jnp.square(f(*p)).sum() for f in functions)
+        race(f"relax, {name}", rx.relax(plain, ops="all"), explicit, params)
+
+
+def leave_one_out(params, images, key, samples=4):
+    """The loss of `binary_vae.py`, with the estimator written out."""
+    logits = common.mlp(params["encoder"], images)
+    probabilities = jax.nn.sigmoid(logits)
+    codes = jax.random.bernoulli(key, probabilities, (samples, *logits.shape)).astype(float)
+    errors = optax.sigmoid_binary_cross_entropy(common.mlp(params["decoder"], codes), images).sum(
+        -1
+    )
+    advantages = jax.lax.stop_gradient(errors - errors.mean(0)) * samples / (samples - 1)
+    log_probabilities = -optax.sigmoid_binary_cross_entropy(logits, codes).sum(-1)
+    entropy = optax.sigmoid_binary_cross_entropy(logits, probabilities).sum(-1)
+    return jnp.mean(errors + advantages * log_probabilities - entropy)
+
+
+def time_expectation():
+    key, width = jax.random.key(0), binary_vae.LATENTS
+    params = {
+        "encoder": common.init_mlp(key, 64, 64, width),
+        "decoder": common.init_mlp(key, width, 64, 64),
+    }
+    ours = functools.partial(binary_vae.loss, method="expectation")
+    for size in BATCH_SIZES:
+        images = jnp.float32(common.digits(0)[0][0][:size] > 0.5)
+        race(f"expectation, VAE, batch {size}", ours, leave_one_out, params, images, key)
 
 
 def time_diagnose():
@@ -95,4 +176,5 @@ def time_diagnose():
 if __name__ == "__main__":
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     time_relax()
+    time_expectation()
     time_diagnose()

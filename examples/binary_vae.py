@@ -1,7 +1,7 @@
 """A variational autoencoder of binarised digits, with 24 binary latents.
 
 Every model trains and is evaluated on hard samples. With a plain sample, the encoder receives no
-gradient from the reconstruction.
+gradient from the reconstruction. `rx.expectation` gives it one, from four samples of each image.
 """
 
 import common
@@ -13,7 +13,7 @@ import optax
 import jax_relax as rx
 
 LATENTS = 24
-METHODS = ("no relaxation", "gumbel_softmax", "reinmax")
+METHODS = ("no relaxation", "gumbel_softmax", "reinmax", "expectation")
 
 
 def negative_elbo(params, images, key, method):
@@ -29,8 +29,17 @@ def negative_elbo(params, images, key, method):
     return jnp.mean(reconstruction + LATENTS * np.log(2) - entropy)
 
 
+def loss(params, images, key, method):
+    if method != "expectation":
+        return negative_elbo(params, images, key, method)
+    one_image = rx.expectation(
+        lambda key, image: negative_elbo(params, image, key, "no relaxation")
+    )
+    return jax.vmap(one_image)(jax.random.split(key, len(images)), images).mean()
+
+
 def run(method, seed=0, steps=2000):
-    return common.train_vae(negative_elbo, LATENTS, method, seed, steps)
+    return common.train_vae(loss, LATENTS, method, seed, steps)
 
 
 if __name__ == "__main__":

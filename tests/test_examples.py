@@ -14,6 +14,7 @@ import match_halves
 import multi_device
 import numpy as np
 import pointer_decoder
+import policy_gradient
 import pruning
 import pytest
 import shortest_path
@@ -60,6 +61,13 @@ def test_gates_and_rounding_train():
     accuracy, units = pruning.run("hard concrete")[1:]
     assert accuracy >= 0.97 and units <= 32
     assert ternary_network.run("rx.quantize")[-1][1] >= 0.96
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_plain_samples_train_under_expectation():
+    assert binary_vae.run("expectation")[-1][1] <= 19.9
+    assert policy_gradient.run("per episode")[-1][1] >= 0.95
 
 
 @pytest.mark.slow

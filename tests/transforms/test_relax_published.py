@@ -1,0 +1,59 @@
+"""`relax` on code from other packages, as it is published."""
+
+import distrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import published
+import pytest
+from checking import assert_close
+
+import jax_relax as rx
+
+ALIVE = [
+    "distrax.Bernoulli.sample",
+    "distrax.Greedy.sample",
+    "distrax.MixtureSameFamily.sample",
+    "distrax.OneHotCategorical.sample",
+    "distrax.Quantized.sample",
+    "rlax.categorical_sample",
+    "rlax.double_q_learning",
+    "rlax.epsilon_greedy",
+    "haiku.VectorQuantizer",
+    "equinox.nn.Embedding of a top-k",
+]
+
+
+@pytest.mark.parametrize("name", ALIVE)
+def test_it_comes_alive_with_the_same_values(name):
+    assert published.outcome(published.FUNCTIONS[name]) == ("alive", [])
+
+
+@pytest.mark.parametrize("name", ["distrax.Multinomial.sample", "optax.hungarian_algorithm"])
+def test_or_else_there_is_one_warning(name):
+    result, (message,) = published.outcome(published.FUNCTIONS[name])
+    assert result == "warned" and "while_loop" in message
+
+
+def test_a_policy_gradient_in_distrax_is_left_alone():
+    def loss(logits):
+        actions, logs = distrax.Categorical(logits).sample_and_log_prob(seed=published.KEY)
+        return logs @ published.rows(actions)[:, 0]
+
+    assert_close(*(jax.jit(jax.grad(f))(published.X) for f in (rx.relax(loss, ops="all"), loss)))
+
+
+@pytest.mark.parametrize("name", ["DeepSea-bsuite", "SimpleBandit-bsuite", "MetaMaze-misc"])
+def test_a_step_of_an_environment_has_the_gradient_of_gather(name):
+    env, params = pytest.importorskip("gymnax").make(name)
+    state, scores = env.reset(published.KEY, params)[1], oracles.normal(0, env.num_actions)
+
+    def result(action):
+        observation, _, reward, *_ = env.step_env(published.KEY, state, action, params)
+        return reward + observation.ravel() @ oracles.normal(1, observation.size)
+
+    gradient = jax.jit(jax.grad(rx.relax(lambda s: result(s.argmax()), ops="all")))(scores)
+    results = jax.jit(jax.vmap(result))(jnp.arange(env.num_actions))
+    assert np.any(gradient)
+    assert_close(gradient, oracles.pullback(oracles.softmax(scores), results))
