@@ -38,6 +38,8 @@ nav:
       - Attention and fused kernels: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md
+      - Revive a gradient: relax.md
+      - Unbiased gradients: expectation.md
       - Flax: flax.md
       - Many devices: many-devices.md
   - Reference:

@@ -1,6 +1,6 @@
 """Times `relax` and `expectation` against the same written by hand, and `diagnose`.
 
-Run `python benchmarks/transforms.py` on a quiet machine.
+Run `python benchmarks/time_transforms.py` on a quiet machine.
 """
 
 import functools
