@@ -24,6 +24,7 @@ gc.set_threshold(200_000)
 def pytest_addoption(parser):
     parser.addoption("--slice", action="store_true", help="run a quick sample of the tests")
     parser.addoption("--rest", action="store_true", help="run what --slice leaves out")
+    parser.addoption("--half", type=int, choices=[0, 1], help="run half of each large matrix")
     parser.addoption("--gpu-forms", action="store_true", help="run the code that a GPU is given")
     parser.addoption(
         "--kernels",
@@ -49,10 +50,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    kept = set(items)
     if config.getoption("--slice") or config.getoption("--rest"):
-        kept = _slice(items) if config.getoption("--slice") else set(items) - _slice(items)
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+        kept = _slice(items) if config.getoption("--slice") else kept - _slice(items)
+    if config.getoption("--half") is not None:
+        kept &= _half(items, config.getoption("--half"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
     # Together, since each switch to optimised code empties JAX's caches.
     items.sort(key=lambda item: not _is_optimised(item))
 
@@ -62,17 +66,39 @@ def _slice(items):
 
     A hash of a test's name decides, so that the choice is stable and differs from test to test.
     """
-    kept, cases = set(), collections.defaultdict(list)
-    for item in items:
-        if isinstance(item, pytest.DoctestItem) or item.get_closest_marker("every_case"):
-            kept.add(item)
-        elif not item.get_closest_marker("slow"):
-            cases[re.split(r"[\[@]", item.nodeid)[0]].append(item)
-    for name, found in cases.items():
+    kept = {item for item in items if _is_always_run(item)}
+    others = [item for item in items if item not in kept and not item.get_closest_marker("slow")]
+    for name, cases in _by_test(others).items():
         position, left_out = divmod(zlib.crc32(name.encode()), 3)
         if not left_out:
-            kept.add(found[position % len(found)])
+            kept.add(cases[position % len(cases)])
     return kept
+
+
+def _half(items, half):
+    """Each case of a test with many is in one half, so that two JAX lines can share the work.
+
+    Both halves have the transforms, which read each version's jaxprs, and what one line runs alone.
+    """
+    kept = set()
+    for name, cases in _by_test(items).items():
+        is_shared = len(cases) >= 4 and not re.match(r"tests/(transforms|test_examples)", name)
+        for position, item in enumerate(cases):
+            is_mine = zlib.crc32(f"{name}{position}".encode()) // 7 % 2 == half
+            if is_mine or not is_shared or "gpu_form" in item.name or _is_always_run(item):
+                kept.add(item)
+    return kept
+
+
+def _by_test(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[re.split(r"[\[@]", item.nodeid)[0]].append(item)
+    return cases
+
+
+def _is_always_run(item):
+    return isinstance(item, pytest.DoctestItem) or item.get_closest_marker("every_case")
 
 
 def _is_optimised(item):

@@ -61,6 +61,7 @@ FUNCTIONS = {
     "set in a column": lambda i, t, g: t.at[i, 1].set(2.0),
     "add": lambda i, t, g: t.at[i - 1].add(g[0, :2]),
     "multiply": lambda i, t, g: t.at[i].multiply(g[0, 0], unique_indices=True),
+    "complex": lambda i, t, g: (1j * t).at[i].set(2j).imag,
     "max": lambda i, t, g: t.at[i].max(0.1),
     "flags": lambda i, t, g: t[:, 0] * jnp.zeros(N, bool).at[i].set(True),
     "a patch": lambda i, t, g: lax.dynamic_update_slice(g, t[:2], (i // 3, i % 3)),

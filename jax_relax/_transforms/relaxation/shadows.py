@@ -74,7 +74,8 @@ class Scope:
 
     def as_float(self, value: Value) -> Array:
         """The value, with the derivatives of its shadow or, if it is a float, with its own."""
-        array = jnp.asarray(self.arrays[value]).astype(self.relaxation.dtype)
+        array = jnp.asarray(self.arrays[value])
+        array = array if jnp.iscomplexobj(array) else array.astype(self.relaxation.dtype)
         is_shadowed = value in self.shadows and not value.is_inexact
         return array + self.variation(value) if is_shadowed else array
 
