@@ -24,6 +24,13 @@ def strict():
 
 
 @pytest.fixture
+def full_precision():
+    """A GPU would otherwise round the references' matrix products."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def float64():
     with jax.enable_x64():
         yield

@@ -64,6 +64,10 @@ def test_everything_public_is_meant_and_documented(module):
         assert f".{name}\n" in reference, name
 
 
+def test_the_version_is_the_cited_one():
+    assert f"\nversion: {rx.__version__}\n" in (PACKAGE.parent / "CITATION.cff").read_text()
+
+
 def test_imports_run_one_way():
     for depth, layer in enumerate(LAYERS):
         for path in (PACKAGE / layer).rglob("*.py"):

@@ -1,4 +1,3 @@
-import jax
 import pytest
 
 
@@ -8,7 +7,5 @@ def api(request):
 
 
 @pytest.fixture(autouse=True)
-def full_precision():
-    """A GPU would otherwise round the references' matrix products."""
-    with jax.default_matmul_precision("highest"):
-        yield
+def _always_in_full_precision(full_precision):
+    """The modules are compared with plain matrix products."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from oracles import normal
 
 import jax_relax as rx
 
@@ -16,8 +17,8 @@ import jax_relax as rx
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+def best(scores):
+    return jnp.argmax(scores, axis=-1)
 
 
 def place_of(function, text):

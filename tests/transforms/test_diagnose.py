@@ -11,7 +11,8 @@ import pytest
 from checking import assert_close
 from flax import nnx
 from jax import lax
-from transforms.choice_stories import STORIES, normal, place_of, quick_jit
+from oracles import normal
+from transforms.choice_stories import STORIES, place_of, quick_jit
 
 import jax_relax as rx
 

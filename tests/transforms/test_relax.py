@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pointer_decoder
 import pytest
+from checking import assert_close
 from jax import lax
-from transforms.choice_stories import STORIES, normal, quick_jit
+from oracles import normal
+from transforms.choice_stories import STORIES, best, quick_jit
 
 import jax_relax as rx
 
@@ -17,12 +19,6 @@ pytestmark = pytest.mark.filterwarnings("error:relax")
 B, N, D = 4, 5, 3
 SCORES, ROWS = normal(0, B, N), normal(1, B, N, D)
 LABELS, EVEN = np.array([1, 0, 4, 2]), np.arange(B) % 2 == 0
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def weights(scores, axis=-1):
@@ -44,10 +40,6 @@ def position(scores, _=None):
     return weights(scores) @ jnp.arange(scores.shape[-1])
 
 
-def best(scores):
-    return jnp.argmax(scores, axis=-1)
-
-
 def pick(scores, rows):
     return rows[jnp.arange(len(rows)), best(scores)]
 
@@ -58,11 +50,6 @@ def nonlinear(fn):
         return jnp.sum(jnp.sin(out + jnp.arange(out.size)))
 
     return loss
-
-
-def assert_close(actual, expected, tolerance=2e-5):
-    check = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
-    jax.tree.map(check, actual, expected)
 
 
 def gradients(fn, *args):

@@ -7,7 +7,8 @@ import oracles
 import pytest
 from checking import assert_close
 from jax import lax
-from transforms.choice_stories import normal, quick_jit
+from oracles import normal
+from transforms.choice_stories import quick_jit
 
 import jax_relax as rx
 

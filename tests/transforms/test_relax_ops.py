@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from checking import assert_close
+from checking import assert_close, cpu_mesh
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-from transforms.choice_stories import normal, place_of, quick_jit
+from jax.sharding import AxisType
+from oracles import normal
+from transforms.choice_stories import place_of, quick_jit
 
 import jax_relax as rx
 
@@ -329,6 +331,18 @@ def test_a_relu_before_a_revived_step_keeps_its_own_gradient():
 def test_a_threshold_that_is_only_traced_is_not_taken_for_learned():
     relaxed = jax.jit(rx.relax(lambda x, t: jnp.where(x > t, x, 0).sum(), ops="compare"))
     np.testing.assert_array_equal(jax.grad(relaxed)(X, 0.1), X > 0.1)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_steps_are_revived_on_a_mesh_and_under_strict_promotion(axis_type):
+    def loss(x, u):
+        flags = jnp.where((x > 0) & (x < 1), u, jnp.round(x))
+        return jnp.sin(flags + jax.nn.one_hot((x.argmax(-1) + 1) % N, N)).sum()
+
+    gradient, args = quick_jit(jax.grad(rx.relax(loss, ops="all"))), normal(2, 2, 4, N)
+    expected = gradient(*args)
+    with jax.set_mesh(cpu_mesh(axis_type)), jax.numpy_dtype_promotion("strict"):
+        assert_close(gradient(*jax.device_put(list(args), jax.P("x"))), expected)
 
 
 def two_steps(x, u):

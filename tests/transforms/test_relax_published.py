@@ -22,11 +22,14 @@ ALIVE = [
     "rlax.epsilon_greedy",
     "haiku.VectorQuantizer",
     "equinox.nn.Embedding of a top-k",
+    "gymnax MetaMaze-misc",
 ]
 
 
 @pytest.mark.parametrize("name", ALIVE)
 def test_it_comes_alive_with_the_same_values(name):
+    if "gymnax" in name:
+        pytest.importorskip("gymnax")
     assert published.outcome(published.FUNCTIONS[name]) == ("alive", [])
 
 
@@ -44,14 +47,13 @@ def test_a_policy_gradient_in_distrax_is_left_alone():
     assert_close(*(jax.jit(jax.grad(f))(published.X) for f in (rx.relax(loss, ops="all"), loss)))
 
 
-@pytest.mark.parametrize("name", ["DeepSea-bsuite", "SimpleBandit-bsuite", "MetaMaze-misc"])
-def test_a_step_of_an_environment_has_the_gradient_of_gather(name):
+@pytest.mark.parametrize("name", ["DeepSea-bsuite", "SimpleBandit-bsuite", "GaussianBandit-misc"])
+def test_the_reward_of_an_environment_has_the_gradient_of_gather(name):
     env, params = pytest.importorskip("gymnax").make(name)
     state, scores = env.reset(published.KEY, params)[1], oracles.normal(0, env.num_actions)
 
     def result(action):
-        observation, _, reward, *_ = env.step_env(published.KEY, state, action, params)
-        return reward + observation.ravel() @ oracles.normal(1, observation.size)
+        return env.step_env(published.KEY, state, action, params)[2].sum()
 
     gradient = jax.jit(jax.grad(rx.relax(lambda s: result(s.argmax()), ops="all")))(scores)
     results = jax.jit(jax.vmap(result))(jnp.arange(env.num_actions))

@@ -1,15 +1,16 @@
 """What `relax` leaves alone, and the arguments that it accepts."""
 
-import functools
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checking import assert_close
 from flax import nnx
 from jax import lax
-from transforms.choice_stories import normal, quick_jit
+from oracles import normal
+from transforms.choice_stories import best, quick_jit
 
 import jax_relax as rx
 
@@ -17,17 +18,6 @@ pytestmark = pytest.mark.filterwarnings("error:relax")
 
 N = 5
 SCORES, TABLE, LABELS = normal(0, N, N), jnp.asarray(normal(1, N, 3)), np.array([1, 0, 4, 2, 2])
-assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
-
-
-@pytest.fixture(autouse=True)
-def full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-def best(scores):
-    return jnp.argmax(scores, axis=-1)
 
 
 def gradient_of_rows():

@@ -38,6 +38,7 @@ class Rule:
         is_singular: Whether its derivative can be infinite where its operands are finite.
         is_separate: Whether each output takes its gradient to its own operand alone.
         mixes: Whether it makes new features of its operands, as a layer of a network does.
+        reshards: Whether it changes how its operand lies on a mesh, as it then must a shadow.
     """
 
     axes: Callable[[Step, int], AxisMap] = axes.none
@@ -52,6 +53,7 @@ class Rule:
     is_singular: bool = False
     is_separate: bool = False
     mixes: bool = False
+    reshards: bool = False
 
     @property
     def is_elementwise(self) -> bool:
@@ -144,7 +146,7 @@ RULES: dict[str, Rule] = {
         ["copy", "name", "sharding_constraint", "device_put", "optimization_barrier"],
         _elementwise(lambda x: x, moved=_ALL, is_separate=True),
     ),
-    **dict.fromkeys(["reshard", "pvary"], _elementwise(lambda x: x, moved=_ALL)),
+    **dict.fromkeys(["reshard", "pvary"], _elementwise(lambda x: x, moved=_ALL, reshards=True)),
     **dict.fromkeys(["reshape", "squeeze"], Rule(axes.reshaped, _ALL)),
     **dict.fromkeys(["slice", "split", "concatenate", "tile"], Rule(axes.unresized, _ALL)),
     "broadcast_in_dim": Rule(axes.broadcast, _ALL),

@@ -170,7 +170,7 @@ class Tracker:
 
     def _move(self, step: Step, operands: Operands, moved: range) -> list[Use]:
         entries = {p: fact for p, fact in operands.items() if p in moved}
-        if all(fact.terms for fact in operands.values()):
+        if all(fact.terms for fact in operands.values()) and not rule_of(step).reshards:
             use = PerClass.plan(step, operands)
             # Joined with data by a move, an index is still known to be the index itself.
             is_plain = all(term.is_identity for fact in entries.values() for term in fact.terms)
