@@ -65,12 +65,12 @@ def bias_and_spread(method, draws, temperature, key, logits, *coefficients):
 def relative_costs():
     """The time of a value and gradient at 256 x 1,024, over that of `"softmax"`."""
     key = jax.random.key(0)
-    rivals = {
+    peers = {
         name: Jax(functools.partial(rx.one_hot, method=method, key=key), mass_only=True)
         for name, method in METHODS.items()
     }
     logits, cotangent = jax.random.normal(key, (2, 256, 1024))
-    times = race(rivals, [logits], cotangent)
+    times = race(peers, [logits], cotangent)
     return {name: result["ms"] / times["softmax"]["ms"] for name, result in times.items()}
 
 

@@ -10,7 +10,7 @@ import h100  # isort: skip (it sets JAX's environment)
 
 import jax
 import jax.numpy as jnp
-from rivals import KEY, idiom
+from peers import KEY, idiom
 from timing import value_and_gradient
 
 import jax_relax as rx

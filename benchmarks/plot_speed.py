@@ -10,7 +10,7 @@ CLASSES = (8, 128, 1024, 32_768)
 
 
 def draw(axes, suite):
-    rows = [suite[f"{classes:,} classes, spread 1, float32"] for classes in CLASSES]
+    rows = [suite[f"{classes:,} classes, scale 1, float32"] for classes in CLASSES]
     curves = {}
     for name in rows[0]:
         times = [row[name].get("ms", float("inf")) for row in rows]

@@ -10,7 +10,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
-import rivals
+import peers
 from timing import Jax, race
 
 import jax_relax as rx
@@ -18,38 +18,38 @@ import jax_relax as rx
 CLASSES = (8, 128, 1024, 32_768)
 
 
-def normal(seed, shape, spread=1, dtype="float32"):
-    return (spread * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+def normal(seed, shape, scale=1, dtype="float32"):
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
 
 
-def on_logits(entrants, shape, spread=1, dtype="float32"):
-    return race(entrants, [normal(0, shape, spread, dtype)], normal(1, shape, dtype=dtype))
+def on_logits(entrants, shape, scale=1, dtype="float32"):
+    return race(entrants, [normal(0, shape, scale, dtype)], normal(1, shape, dtype=dtype))
 
 
-def grid(entrants, size, spreads=(1,)):
-    for dtype, spread, classes in itertools.product(("float32", "bfloat16"), spreads, CLASSES):
+def grid(entrants, size, scales=(1,)):
+    for dtype, scale, classes in itertools.product(("float32", "bfloat16"), scales, CLASSES):
         shape = size // classes, classes
         yield (
-            f"{classes:,} classes, spread {spread}, {dtype}",
-            on_logits(entrants, shape, spread, dtype),
+            f"{classes:,} classes, scale {scale}, {dtype}",
+            on_logits(entrants, shape, scale, dtype),
         )
 
 
 def sparse_map(alpha, size):
     """`jax.nn.softmax` computes something else, and is raced as a yardstick."""
     yardstick = Jax(jax.nn.softmax, mass_only=True)
-    return grid(rivals.sparse_map(alpha) | {"jax.nn.softmax": yardstick}, size, (1, 0.05))
+    return grid(peers.sparse_map(alpha) | {"jax.nn.softmax": yardstick}, size, (1, 0.05))
 
 
 def channels(size):
     for count in 2, 3, 8, 21:
         shape = max(1, size // (count * 64 * 64)), count, 64, 64
-        yield f"one_hot, {shape}", on_logits(rivals.one_hot(axis=1), shape)
+        yield f"one_hot, {shape}", on_logits(peers.one_hot(axis=1), shape)
 
 
 def gate(size):
     for dtype in "float32", "bfloat16":
-        yield dtype, on_logits(rivals.gate(), (size // 1024, 1024), dtype=dtype)
+        yield dtype, on_logits(peers.gate(), (size // 1024, 1024), dtype=dtype)
 
 
 def quantize(size):
@@ -57,14 +57,14 @@ def quantize(size):
     for dtype, (label, shape) in itertools.product(("float32", "bfloat16"), steps.items()):
         x, cotangent = (normal(seed, (size // 1024, 1024), dtype=dtype) for seed in range(2))
         step = 0.3 + normal(2, shape, 0.03)
-        yield f"{label}, {dtype}", race(rivals.quantize(), [x, step], cotangent)
+        yield f"{label}, {dtype}", race(peers.quantize(), [x, step], cotangent)
 
 
 def order(size):
     for name, length in itertools.product(("rank", "sort"), (16, 1024, 2**15, 2**20)):
         # Few rows, since softjax holds a square matrix for each.
         shape = max(1, size // 32 // length), length
-        yield f"{name}, {shape[0]:,} x {length:,}", on_logits(rivals.order(name, length), shape)
+        yield f"{name}, {shape[0]:,} x {length:,}", on_logits(peers.order(name, length), shape)
 
 
 def gather(size):
@@ -72,19 +72,19 @@ def gather(size):
     for dtype in "float32", "bfloat16":
         inputs = [normal(2, (512, 512), dtype=dtype), normal(0, (queries, 512), dtype=dtype)]
         label = f"{queries:,} queries, table 512 x 512, {dtype}"
-        yield label, race(rivals.gather(), inputs, inputs[1])
-        yield f"{label}, forward only", race(rivals.gather(), inputs, None)
+        yield label, race(peers.gather(), inputs, inputs[1])
+        yield f"{label}, forward only", race(peers.gather(), inputs, None)
 
 
 def lookup(size):
     for hard, (queries, keys) in itertools.product((True, False), [(4096, 4096), (1024, 32_768)]):
         inputs = [normal(seed, (n, 64), 0.5) for seed, n in enumerate((queries, keys, keys))]
         label = f"{'hard' if hard else 'soft'}, {queries:,} queries, {keys:,} keys of width 64"
-        yield label, race(rivals.lookup(hard), inputs, inputs[0])
+        yield label, race(peers.lookup(hard), inputs, inputs[0])
 
 
 def attention(size):
-    if rivals.ON_GPU:
+    if peers.ON_GPU:
         shapes = (4, 2048, 8, 64), (2, 8192, 8, 64), (1, 8192, 8, 128)
     else:
         shapes = (1, 1024, 4, 64), (4, 1024, 8, 64), (1, 4096, 4, 64)
@@ -94,14 +94,14 @@ def attention(size):
         value = (value - value.mean(axis=-1, keepdims=True)) / 8 + 1 / shape[-1]
         *inputs, cotangent = (x.astype("bfloat16") for x in (query, key, value, cotangent))
         batch, tokens, heads, _ = shape
-        entrants = rivals.attention(dense=batch * heads * tokens**2 <= 2**28)
+        entrants = peers.attention(dense=batch * heads * tokens**2 <= 2**28)
         yield f"{list(shape)}, bfloat16", race(entrants, inputs, cotangent)
 
 
 def eager(size):
     logits = normal(0, (32, 128))
-    yield "one_hot of 32 x 128", race(rivals.eager(), [logits], None)
-    yield "the same with its gradient", race(rivals.eager(), [logits], logits)
+    yield "one_hot of 32 x 128", race(peers.eager(), [logits], None)
+    yield "the same with its gradient", race(peers.eager(), [logits], logits)
 
 
 def scaling(size):
@@ -119,8 +119,8 @@ def scaling(size):
 SUITES = {
     "sparsemax": lambda size: sparse_map(2, size),
     "entmax15": lambda size: sparse_map(1.5, size),
-    "one_hot": lambda size: grid(rivals.one_hot(), size),
-    "gumbel_softmax": lambda size: grid(rivals.gumbel_softmax(), size),
+    "one_hot": lambda size: grid(peers.one_hot(), size),
+    "gumbel_softmax": lambda size: grid(peers.gumbel_softmax(), size),
     "nchw": channels,
     "gate": gate,
     "quantize": quantize,
@@ -152,8 +152,8 @@ def main():
     device = jax.devices()[0].device_kind
     print(f"jax {jax.__version__} on {device}; {args.size:,} logits per call.")
     print("Milliseconds for value and gradient (compile time, XLA's temporary memory).")
-    if rivals.MISSING:
-        print(f"Not installed, so left out: {', '.join(rivals.MISSING)}.")
+    if peers.MISSING:
+        print(f"Not installed, so left out: {', '.join(peers.MISSING)}.")
     results = {}
     for suite in args.only:
         results[suite] = {}

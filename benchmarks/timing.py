@@ -1,4 +1,4 @@
-"""Times rival implementations of one computation, interleaved, after checking that they agree."""
+"""Times peer implementations of one computation, interleaved, after checking that they agree."""
 
 import dataclasses
 import functools
@@ -58,9 +58,9 @@ class Jax:
 
 
 @functools.cache
-def _compile(rival, types):
+def _compile(peer, types):
     start = time.perf_counter()
-    compiled = jax.jit(rival.step).lower(*types).compile()
+    compiled = jax.jit(peer.step).lower(*types).compile()
     return compiled, time.perf_counter() - start
 
 
@@ -94,15 +94,15 @@ class Torch:
         )
 
 
-def race(rivals, inputs, cotangent):
-    """A result for each rival. The first is the reference that the others must agree with."""
+def race(peers, inputs, cotangent):
+    """A result for each peer. The first is the reference that the others must agree with."""
     entrants, results, reference = {}, {}, None
-    for name, rival in rivals.items():
-        if rival is None:
+    for name, peer in peers.items():
+        if peer is None:
             results[name] = {"note": "too large"}
             continue
         try:
-            entrant = rival.enter(inputs, cotangent)
+            entrant = peer.enter(inputs, cotangent)
             outputs = [entrant.to_numpy(x) for x in entrant.run()]
         except (TypeError, ValueError, RuntimeError) as error:
             if reference is None:
@@ -110,7 +110,7 @@ def race(rivals, inputs, cotangent):
             results[name] = {"note": "fails", "error": str(error)[:200]}
             continue
         reference = reference or outputs
-        if not rival.is_compared or _agree(outputs, reference, inputs[0].dtype, rival.mass_only):
+        if not peer.is_compared or _agree(outputs, reference, inputs[0].dtype, peer.mass_only):
             entrants[name] = entrant
         else:
             results[name] = {"note": "differs"}
@@ -121,7 +121,7 @@ def race(rivals, inputs, cotangent):
             "compile_s": entrant.compile_s,
             "temporary_mib": entrant.temporary_mib,
         }
-    return {name: results[name] for name in rivals}
+    return {name: results[name] for name in peers}
 
 
 def _agree(outputs, reference, dtype, mass_only):
@@ -139,7 +139,7 @@ def _agree(outputs, reference, dtype, mass_only):
 
 
 def _sample(entrant, calls):
-    # Untimed: the rival before has left the caches cold, and PyTorch's threads spinning.
+    # Untimed: the peer before has left the caches cold, and PyTorch's threads spinning.
     time.sleep(SECONDS_PER_SAMPLE)
     entrant.wait(entrant.run())
     start = time.perf_counter()

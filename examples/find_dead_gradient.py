@@ -1,4 +1,4 @@
-"""Find out why a model stalls, and mend it in one line.
+"""Find out why a model stalls, and fix it in one line.
 
 The model is the pointer of `pointer_decoder.py`, written with `jnp.argmax`. Its loss falls a
 little, because the classifier learns, and nothing says that the scorer never moves.
@@ -18,15 +18,15 @@ def report(loss, seed=0):
 
 
 def run(seed=0, steps=600):
-    """The curves of held-out accuracy, before and after the mend."""
+    """The curves of held-out accuracy, before and after the fix."""
     broken = pointer_decoder.loss
     print(f"rx.diagnose(loss, params, batch, key)\n\n{report(broken, seed)}\n")
 
-    mended = rx.relax(broken)
-    print(f"rx.diagnose(rx.relax(loss), params, batch, key)\n\n{report(mended, seed)}\n")
+    fixed = rx.relax(broken)
+    print(f"rx.diagnose(rx.relax(loss), params, batch, key)\n\n{report(fixed, seed)}\n")
 
     print("Held-out accuracy during training")
-    losses = {"loss": broken, "rx.relax(loss)": mended}
+    losses = {"loss": broken, "rx.relax(loss)": fixed}
     return {label: pointer_decoder.fit(loss, label, seed, steps) for label, loss in losses.items()}
 
 

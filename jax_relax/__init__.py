@@ -1,5 +1,6 @@
 """Differentiable argmax, one-hot, gather, gates, rounding, sorting and solvers for JAX."""
 
+from jax_relax import _moved as _moved
 from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows
 from jax_relax._elementwise.comparisons import (
@@ -15,6 +16,8 @@ from jax_relax._elementwise.hard_concrete import hard_concrete, hard_concrete_l0
 from jax_relax._elementwise.quantize import quantize
 from jax_relax._elementwise.rounding import ceil, floor, round
 from jax_relax._elementwise.where import where
+from jax_relax._losses.densities import gumbel_softmax_log_prob, log_gumbel_softmax
+from jax_relax._losses.fenchel_young import entmax_loss, sparsemax_loss
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel
@@ -30,10 +33,8 @@ from jax_relax._order.rank import rank
 from jax_relax._order.solver import through_solver
 from jax_relax._order.sort import permutation_matrix, sort, sort_by
 from jax_relax._selection.argmax import argmax, argmin
-from jax_relax._selection.concrete import gumbel_softmax_log_prob, log_gumbel_softmax
 from jax_relax._selection.gather import gather
 from jax_relax._selection.lookup import lookup
-from jax_relax._selection.losses import entmax_loss, sparsemax_loss
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparsemax
 from jax_relax._selection.switch import switch

@@ -11,7 +11,7 @@ import pytest
 import jax_relax as rx
 
 MODULES = ["jax_relax", "jax_relax.nnx", "jax_relax.linen"]
-LAYERS = ["_core", "_kernels", "_methods", "_selection", "_elementwise", "_order"]
+LAYERS = ["_core", "_kernels", "_methods", "_selection", "_losses", "_elementwise", "_order"]
 LAYERS += ["_attention", "_transforms", "_layers", "linen", "nnx"]
 PACKAGE = Path(rx.__file__).parent
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core import checks
-from jax_relax._core.compiled import join_specs, spec_of
+from jax_relax._core.sharding import join_specs, spec_of
 from jax_relax._selection.options import Options
 
 

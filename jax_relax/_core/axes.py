@@ -25,14 +25,14 @@ class ClassAxes:
         try:
             given = [operator.index(a) for a in (axis if isinstance(axis, Sequence) else [axis])]
         except TypeError:
-            mend = (
+            fix = (
                 "Pass a temperature or an alpha by keyword"
                 if isinstance(axis, float)
                 else "Under jit, make it static; to choose over the whole array, pass "
                 "tuple(range(logits.ndim))"
             )
             raise TypeError(
-                f"axis must be a Python int or a tuple of them, got {axis!r}. {mend}."
+                f"axis must be a Python int or a tuple of them, got {axis!r}. {fix}."
             ) from None
         rank = len(shape)
         if not all(-rank <= a < rank for a in given):

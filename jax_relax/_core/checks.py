@@ -89,7 +89,7 @@ def check_scores(function: str, logits: ArrayLike, for_indices: str) -> Array:
 
 
 def check_flags(name: str, given: ArrayLike, additive: str = "add it to the logits") -> Array:
-    """Returns a mask as a boolean or integer array. `additive` is the mend for one that adds."""
+    """Returns a mask as a boolean or integer array. `additive` is the fix for one that adds."""
     mask = check_real(name, given)
     if jnp.issubdtype(mask.dtype, jnp.signedinteger) and has_negative_entries(given):
         raise ValueError(

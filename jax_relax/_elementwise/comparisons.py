@@ -6,7 +6,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_relax._core import checks, rules
-from jax_relax._core.compiled import broadcast_spec, compiled
+from jax_relax._core.compiled import compiled
+from jax_relax._core.sharding import broadcast_spec
 from jax_relax._elementwise.decision import decide, draws_sample
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec

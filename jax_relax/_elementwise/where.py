@@ -8,7 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core import checks, rules
-from jax_relax._core.compiled import broadcast_spec, compiled
+from jax_relax._core.compiled import compiled
+from jax_relax._core.sharding import broadcast_spec
 from jax_relax._selection.tables import PyTree, check_values
 
 

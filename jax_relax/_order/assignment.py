@@ -38,12 +38,12 @@ def shortfall_or_range(scores: Array, temperature: Array) -> Array:
     """The best assignment's shortfall. Mild scores with no forbidden pair skip the search."""
     allowed = scores > -jnp.inf
     rectangle = allowed.any(axis=1, keepdims=True) & allowed.any(axis=0, keepdims=True)
-    spread = 2 * jnp.where(allowed, jnp.abs(scores), 0).max()
-    is_mild = jnp.all(allowed == rectangle) & (spread <= _MILD_RANGE * temperature)
+    extent = 2 * jnp.where(allowed, jnp.abs(scores), 0).max()
+    is_mild = jnp.all(allowed == rectangle) & (extent <= _MILD_RANGE * temperature)
     return lax.cond(
         any_in_batch(~is_mild),
-        lambda: jnp.where(is_mild, spread, shortfall(scores, best_assignment(scores))),
-        lambda: batched_like(spread, is_mild),
+        lambda: jnp.where(is_mild, extent, shortfall(scores, best_assignment(scores))),
+        lambda: batched_like(extent, is_mild),
     )
 
 

@@ -6,7 +6,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_flag, check_real, result_dtype, working_dtype
-from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.compiled import compiled
+from jax_relax._core.sharding import spec_of
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 from jax_relax._order.matrix_rows import choices, read_slots

@@ -44,7 +44,7 @@ class Distances(NamedTuple):
     ) -> Array:
         """`[Q, N]` for queries `[Q, D]`. The other arrays broadcast to that."""
         shifted = queries - self.origin
-        # As one product, it needs no pass to add the squares before rows are checked and mended.
+        # As one product, it needs no pass to add the squares before rows are checked and corrected.
         with_ones = jnp.pad(shifted, [(0, 0), (0, 1)], constant_values=1)
         halves = pairwise(products.full, with_ones, self.extended)
         # Zero, with the keys' derivatives. Through `extended` they would cost a copy of the table.
@@ -55,15 +55,15 @@ class Distances(NamedTuple):
             (queries, shifted, halves, temperature)
         )
         doubtful = _is_doubtful(halves, shifted, keep, temperature)
-        mended = lax.stop_gradient(self)._mended(halves, doubtful, queries)
-        return 2 * rules.stand_in(mended, surrogate)
+        corrected = lax.stop_gradient(self)._corrected(halves, doubtful, queries)
+        return 2 * rules.stand_in(corrected, surrogate)
 
-    def _mended(self, scores: Array, doubtful: Array, queries: Array) -> Array:
+    def _corrected(self, scores: Array, doubtful: Array, queries: Array) -> Array:
         """Computes the doubtful rows directly, a few at a time, in no more memory than `scores`."""
         count, width = queries.shape
         group = max(1, count // max(1, width))
 
-        def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def correct(state: tuple[Array, Array]) -> tuple[Array, Array]:
             scores, doubtful = state
             flags, rows = lax.top_k(doubtful.astype(jnp.float32), group)
             direct = -jnp.sum(jnp.square(queries[rows, None] - self.keys[None]), axis=-1) / 2
@@ -73,7 +73,7 @@ class Distances(NamedTuple):
             return scores, doubtful.at[rows].set(False, mode="drop")
 
         start = rules.batched_like(scores, doubtful), doubtful
-        return lax.while_loop(lambda state: state[1].any(), mend, start)[0]
+        return lax.while_loop(lambda state: state[1].any(), correct, start)[0]
 
 
 def _is_doubtful(halves: Array, queries: Array, keep: Array | None, temperature: Array) -> Array:

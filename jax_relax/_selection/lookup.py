@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from jax_relax._core import platforms, rules
 from jax_relax._core.checks import check_count, check_real, result_dtype
-from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import is_mapped_directly, without_scan3
 from jax_relax._core.products import Products
+from jax_relax._core.sharding import spec_of
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table, blend, read_hard, steer

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jax_relax._core import checks
 from jax_relax._core.axes import Axis, ClassAxes
-from jax_relax._core.compiled import spec_of
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.products import Products, check_precision
+from jax_relax._core.sharding import spec_of
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 

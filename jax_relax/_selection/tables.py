@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jax_relax._core.checks import unboxed
-from jax_relax._core.compiled import join_specs, spec_of
+from jax_relax._core.sharding import join_specs, spec_of
 
 PyTree = Any
 

@@ -13,8 +13,9 @@ from jax_relax._core.checks import (
     result_dtype,
     working_dtype,
 )
-from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
+from jax_relax._core.sharding import spec_of
 from jax_relax._selection.tables import (
     PyTree,
     check_values,

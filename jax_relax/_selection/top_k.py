@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from jax_relax._core import rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_count, check_scores
-from jax_relax._core.compiled import compiled, spec_of
+from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import class_ids
+from jax_relax._core.sharding import spec_of
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.gather import check_batch

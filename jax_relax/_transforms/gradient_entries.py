@@ -55,10 +55,10 @@ def _entries(returned: Any, names: Sequence[str], args: Sequence[Any]) -> list[A
     entries = list(returned) if several else [returned]
     if not required <= len(entries) <= len(args):
         missing = ", ".join(names[len(entries) : required])
-        mend = f"Add an entry for {missing}" if missing else "Remove the extra entries"
+        fix = f"Add an entry for {missing}" if missing else "Remove the extra entries"
         raise ValueError(
             f"grad_fn returned {len(entries)} gradient(s) for the positional parameters "
-            f"({', '.join(names)}). {mend}: it must return one for each, with None for any that "
+            f"({', '.join(names)}). {fix}: it must return one for each, with None for any that "
             "needs none. Keyword-only parameters take no entry."
         )
     return entries + [None] * (len(args) - len(entries))

@@ -1,4 +1,4 @@
-"""Point 7: bad input is refused at trace time, with its cause and its mend."""
+"""Point 7: bad input is refused at trace time, with its cause and its fix."""
 
 import dataclasses
 

@@ -1,5 +1,6 @@
 """Point 8: ordinary inputs work."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +61,28 @@ def test_a_new_temperature_or_alpha_does_not_compile_again(caplog):
         for alpha, temperature in (1.7, 2), (3, np.float32(0.3)), (np.float32(1.1), 1e-3):
             rx.entmax(logits, alpha=alpha, temperature=temperature)
     assert not caplog.records
+
+
+def test_a_jitted_caller_traces_once_for_every_temperature_and_learned_method():
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def weights(temperature, method):
+        return rx.one_hot(LOGITS, method=method, temperature=temperature, hard=False)
+
+    chex.clear_trace_counter()
+    for temperature, alpha in (1.0, 1.2), (0.3, 1.7):
+        assert_close(
+            weights(temperature, rx.Entmax(alpha)), oracles.entmax(LOGITS / temperature, alpha)
+        )
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_pytrees_of_any_kind_of_array_keep_their_structure_and_dtypes(self):
+        table = {"rows": VALUES[0], "ids": (np.arange(8, dtype=np.int32),)}
+        gather = self.variant(lambda table, logits: rx.gather(table, logits, batch_dims=0))
+        expected = jax.tree.map(lambda leaf: leaf[LOGITS.argmax(-1)], table)
+        chex.assert_trees_all_equal(gather(table, LOGITS), expected, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from checking import assert_close
 from flax import nnx
 from jax import lax
 from oracles import normal
-from transforms.choice_stories import STORIES, place_of, quick_jit
+from transforms.models import STORIES, place_of, quick_jit
 
 import jax_relax as rx
 
@@ -36,8 +36,8 @@ def test_the_stories(name):
     report = rx.diagnose(loss, params, *data)
     assert report.cut_off == cut_off == starved(loss, params, *data)
     assert f"argmax at {place_of(loss, 'jnp.argmax')}\n" in str(report)
-    for mended in rx.relax(loss), functools.partial(loss, by_hand=True):
-        assert len(rx.diagnose(mended, params, *data).live) == len(params)
+    for fixed in rx.relax(loss), functools.partial(loss, by_hand=True):
+        assert len(rx.diagnose(fixed, params, *data).live) == len(params)
 
 
 def no_gradient_for_first(rule):
@@ -87,14 +87,14 @@ BLOCKERS = [
 ]
 
 
-@pytest.mark.parametrize(("operation", "mend", "fn"), BLOCKERS, ids=[b[0] for b in BLOCKERS])
-def test_each_blocker_is_named_with_its_line_and_mend(operation, mend, fn):
+@pytest.mark.parametrize(("operation", "fix", "fn"), BLOCKERS, ids=[b[0] for b in BLOCKERS])
+def test_each_blocker_is_named_with_its_line_and_fix(operation, fix, fn):
     report = diagnose(fn)
     assert report.cut_off == ["['s']"] == starved(lambda p: fn(p["s"], p["u"]).sum(), PARAMS)
     assert report.live == ["['u']"]
     (blocker,) = report.blockers["['s']"]
     assert f"{operation} at test_diagnose.py:{fn.__code__.co_firstlineno}\n" in str(report)
-    assert mend in blocker.mend
+    assert fix in blocker.mend
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from jax.interpreters import ad
 from jax.sharding import AxisType
 
 import jax_relax as rx
-from jax_relax._transforms.program import jaxprs
-from jax_relax._transforms.program.graph import Program
+from jax_relax._transforms.tracing import jaxprs
+from jax_relax._transforms.tracing.graph import Program
 
 X = np.float32([0.3, 1, -0.5, 2])
 

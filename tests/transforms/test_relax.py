@@ -10,7 +10,7 @@ import pytest
 from checking import assert_close
 from jax import lax
 from oracles import normal
-from transforms.choice_stories import STORIES, best, quick_jit
+from transforms.models import STORIES, best, quick_jit
 
 import jax_relax as rx
 

@@ -8,7 +8,7 @@ import pytest
 from checking import assert_close
 from jax import lax
 from oracles import normal
-from transforms.choice_stories import quick_jit
+from transforms.models import quick_jit
 
 import jax_relax as rx
 

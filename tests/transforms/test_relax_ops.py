@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.ndimage import map_coordinates
 from jax.sharding import AxisType
 from oracles import normal
-from transforms.choice_stories import place_of, quick_jit
+from transforms.models import place_of, quick_jit
 
 import jax_relax as rx
 

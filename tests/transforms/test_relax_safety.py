@@ -11,7 +11,7 @@ import oracles
 import pytest
 from checking import assert_close
 from jax import lax
-from transforms.choice_stories import place_of, quick_jit
+from transforms.models import place_of, quick_jit
 
 import jax_relax as rx
 

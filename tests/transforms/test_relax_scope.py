@@ -1,6 +1,5 @@
 """What `relax` leaves alone, and the arguments that it accepts."""
 
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from checking import assert_close
 from flax import nnx
 from jax import lax
 from oracles import normal
-from transforms.choice_stories import best, quick_jit
+from transforms.models import best, quick_jit
 
 import jax_relax as rx
 

@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._transforms.program.graph import Step, Value
+from jax_relax._transforms.tracing.graph import Step, Value
 
 AxisMap = dict[int, int]
 

@@ -18,7 +18,7 @@ from jax_relax._transforms.primitives.discrete import (
     Sorted,
     Threshold,
 )
-from jax_relax._transforms.program.graph import Step, Value
+from jax_relax._transforms.tracing.graph import Step, Value
 
 _ARGMAX = "rx.gather(values, {0}) for values[index], rx.one_hot({0}) or rx.{1}(scores)"
 _TOP_K = "rx.gather_top_k(values, scores, k) for values[indices], or rx.k_hot(scores, k)"

@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_relax._transforms.primitives.table import rule_of
-from jax_relax._transforms.program.graph import Step, Value
-from jax_relax._transforms.program.tracing import is_traced
+from jax_relax._transforms.tracing.call import is_traced
+from jax_relax._transforms.tracing.graph import Step, Value
 
 # Constants of interest are a few steps from a literal. Anything deeper is data.
 _MAX_DEPTH = 10

@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 from jax_relax._transforms.primitives.constants import known_scalar
 from jax_relax._transforms.primitives.table import is_flat, rule_of
-from jax_relax._transforms.program.graph import Step, Value
+from jax_relax._transforms.tracing.graph import Step, Value
 
 T = TypeVar("T")
 

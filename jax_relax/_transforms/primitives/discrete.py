@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._methods.protocol import Method
-from jax_relax._transforms.program.graph import Value
+from jax_relax._transforms.tracing.graph import Value
 
 OPS = ("argmax", "top_k", "sort", "compare", "round", "sample")
 

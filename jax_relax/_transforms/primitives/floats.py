@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._elementwise.where import where
-from jax_relax._transforms.program.graph import Step
+from jax_relax._transforms.tracing.graph import Step
 
 
 def unchanged(step: Step, *args: Array) -> Array:

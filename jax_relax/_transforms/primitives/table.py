@@ -14,8 +14,8 @@ from jax import Array
 from jax_relax._transforms.primitives import axes, choices, floats, thresholds
 from jax_relax._transforms.primitives.axes import AxisMap
 from jax_relax._transforms.primitives.discrete import Discrete
-from jax_relax._transforms.program import graph, jaxprs
-from jax_relax._transforms.program.graph import Step
+from jax_relax._transforms.tracing import graph, jaxprs
+from jax_relax._transforms.tracing.graph import Step
 
 _ALL, _NONE = slice(None), slice(0)
 

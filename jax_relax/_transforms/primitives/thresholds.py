@@ -11,8 +11,8 @@ from jax_relax._selection.one_hot import one_hot
 from jax_relax._transforms.primitives import choices
 from jax_relax._transforms.primitives.axes import laid_out_from
 from jax_relax._transforms.primitives.discrete import Discrete, Relaxation, Threshold
-from jax_relax._transforms.program import jaxprs
-from jax_relax._transforms.program.graph import Step, Value
+from jax_relax._transforms.tracing import jaxprs
+from jax_relax._transforms.tracing.graph import Step, Value
 
 _COMPARISON = (
     "rx.{0}(a, b) for a {1} b, and rx.where(rx.{0}(a, b), x, y) for jnp.where; "

@@ -1,0 +1,38 @@
+"""Adds `relax` to the fix of each blocker that it would in fact revive."""
+
+import dataclasses
+
+from jax_relax._transforms.diagnose.blockers import Blocker, Kind
+from jax_relax._transforms.relax.leftovers import ops_to_revive
+from jax_relax._transforms.relax.planner import Planner
+from jax_relax._transforms.relax.selection import Selection
+from jax_relax._transforms.tracing.graph import Value
+
+
+def with_advice(
+    blockers: dict[str, list[Blocker]], inputs: dict[str, Value], planner: Planner
+) -> dict[str, list[Blocker]]:
+    """The blockers, which no longer hold on to the program."""
+    victims: dict[Blocker, set[Value]] = {}
+    for path, found in blockers.items():
+        for blocker in found:
+            victims.setdefault(blocker, set()).add(inputs[path])
+    advised = {blocker: _advised(blocker, blocked, planner) for blocker, blocked in victims.items()}
+    return {path: [advised[blocker] for blocker in found] for path, found in blockers.items()}
+
+
+def _advised(blocker: Blocker, blocked: set[Value], planner: Planner) -> Blocker:
+    fix, step = blocker.mend, blocker.step
+    if step is not None and blocker.kind is not Kind.MEANT:
+        plan = planner.plan(Selection(frozenset(["argmax"])))
+        # One line may trace to several steps of one kind, of which one stands for all.
+        alike = (
+            s for s in planner.program.steps if planner.discrete(s) and Blocker.at(s) == blocker
+        )
+        if ops := next(
+            filter(None, (ops_to_revive(planner, plan, blocked, s) for s in alike)), None
+        ):
+            fix += "; or wrap the function in rx.relax" + (
+                "" if ops == ("argmax",) else f" with ops={ops}"
+            )
+    return dataclasses.replace(blocker, mend=fix, step=None)

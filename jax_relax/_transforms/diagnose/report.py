@@ -1,0 +1,83 @@
+"""What `diagnose` returns, and how it is printed."""
+
+import dataclasses
+import textwrap
+from typing import Any
+
+from jax_relax._transforms.diagnose.blockers import Blocker, Kind
+
+_WIDTH = 88
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The float inputs of a function, by what becomes of their gradient. Print it to see why.
+
+    Attributes:
+        cut_off: The paths of those that influence the output but can receive no gradient.
+        partly_blocked: Those with one live path, and one blocked by a discrete choice.
+        unused: Those that do not influence the output.
+        unexamined: Those with a path through an operation that could not be examined.
+        live: The rest.
+        blockers: For each path that is not unused or live, the operations behind the verdict.
+    """
+
+    cut_off: list[str]
+    partly_blocked: list[str]
+    unused: list[str]
+    unexamined: list[str]
+    live: list[str]
+    blockers: dict[str, list[Blocker]]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"unexamined": [], **state})  # Version 0.1 pickled no such list.
+
+    def __repr__(self) -> str:
+        total = sum(
+            map(len, [self.cut_off, self.partly_blocked, self.unused, self.unexamined, self.live])
+        )
+        if len(self.live) == total:
+            return f"Every float input can receive a gradient ({total} of {total})."
+        sections = [
+            ("Cut off", self.cut_off, "influence the output but can receive no gradient"),
+            ("Partly blocked", self.partly_blocked, "have a live path and a blocked one"),
+            ("Unexamined", self.unexamined, "pass through code that could not be examined"),
+            ("Unused", self.unused, "do not influence the output"),
+        ]
+        return "\n\n".join(
+            f"{title}: {len(paths)} of {total} float inputs {meaning}.\n{self._explain(paths)}"
+            for title, paths, meaning in sections
+            if paths
+        )
+
+    def _explain(self, paths: list[str]) -> str:
+        victims: dict[Blocker, list[str]] = {}
+        for path in paths:
+            for blocker in self.blockers.get(path, []):
+                victims.setdefault(blocker, []).append(path)
+        if not victims:
+            return _field("  ", ", ".join(paths))
+        lines = []
+        for blocker, blocked in victims.items():
+            lines.append(f"  {blocker.operation} at {blocker.place}")
+            if code := blocker.place.code:
+                lines.append(f"    code:   {code}")
+            lines += [
+                _field(
+                    "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: ",
+                    ", ".join(blocked),
+                ),
+                _field("    fix:    ", blocker.mend),
+            ]
+        return "\n".join(lines)
+
+
+def _field(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -1,1 +1,0 @@
-"""The analysis and the interpreter behind `expectation`."""

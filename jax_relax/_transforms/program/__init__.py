@@ -1,1 +1,0 @@
-"""Reads a function as one dataflow graph, for `diagnose` and `relax`."""

@@ -1,0 +1,168 @@
+"""Gives the discrete steps of a function a gradient, without an edit to the function."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_relax._core import rules
+from jax_relax._core.axes import ClassAxes
+from jax_relax._core.checks import check_flag, check_temperature, working_dtype
+from jax_relax._core.jax_internals import without_scan3
+from jax_relax._methods.names import METHODS, as_method
+from jax_relax._methods.protocol import Method
+from jax_relax._transforms.primitives.discrete import Relaxation
+from jax_relax._transforms.relax import guards
+from jax_relax._transforms.relax.interpreter import Interpreter
+from jax_relax._transforms.relax.planner import Plan, Planner
+from jax_relax._transforms.relax.protection import protect
+from jax_relax._transforms.relax.selection import Selection
+from jax_relax._transforms.relax.shadows import Scope
+from jax_relax._transforms.relax.warning import warn_if_differentiated
+from jax_relax._transforms.tracing.call import check_function, is_traced, trace
+from jax_relax._transforms.tracing.graph import Value
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def relax(
+    fn: Callable[P, T],
+    *,
+    method: str | Method = "softmax",
+    temperature: ArrayLike = 1.0,
+    forward_mode: bool = False,
+    ops: str | Iterable[str] = ("argmax",),
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] = (),
+) -> Callable[P, T]:
+    """`fn` with the same values, in which discrete steps have a straight-through gradient.
+
+    | `ops` | Step | Has the gradient of |
+    |---|---|---|
+    | `"argmax"` | `argmax`, `argmin`, `jax.random.categorical` | `one_hot` |
+    | `"top_k"` | the indices of `top_k` | `gather_top_k` |
+    | `"sort"` | the indices of `argsort`; ranks | `sort_by`, `rank` |
+    | `"compare"` | `>`, `sign`, `x == x.max()`, `digitize` | `greater`, and so on |
+    | `"round"` | `round`, `floor`, `ceil`, `//`, a cast to integer | `round` |
+    | `"sample"` | `jax.random.bernoulli`; `choice` | `gate`; `one_hot` |
+
+    An index is followed through integer arithmetic, tables, reads, writes, branches, `jit`,
+    `vmap`, `checkpoint` and `scan`. The float that comes of it has the gradient of `gather` over
+    its value for each class.
+
+    What has the right gradient already is left alone: a piecewise function such as a ReLU, a sample
+    that reads its own log-probability, and an accuracy. So is a step behind a `stop_gradient` or
+    inside a custom derivative rule.
+
+    Args:
+        fn: Any function that `jax.jit` could trace. Arguments that are not traced stay as they
+            are, and changes to the state of NNX arguments are kept.
+        method: A method that draws no noise: `"softmax"`, `"sparsemax"`, `"entmax15"` or a
+            `Method`.
+        temperature: As in `one_hot`, for every step. It may be traced or learned.
+        forward_mode: As in `one_hot`.
+        ops: The kinds of step to revive, or `"all"`.
+        only: If given, the places at which to revive them: `"model.py:12"` as `diagnose` prints
+            it, a file, or the name of a `jax.named_scope`.
+        skip: Places at which not to.
+
+    Returns:
+        A function of the same arguments. When it is differentiated, a `UserWarning` names the line
+        and the next step if an input is still cut off, or if an index could not be followed.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jax_relax as rx
+        >>> def pick(scores):
+        ...     return jnp.array([10.0, 30.0])[jnp.argmax(scores)]
+        >>> print(jax.grad(pick)(jnp.zeros(2)))
+        [0. 0.]
+        >>> print(*jax.value_and_grad(rx.relax(pick))(jnp.zeros(2)))
+        10.0 [-5.  5.]
+        >>> print(jax.grad(rx.relax(lambda x: jnp.where(x > 1, 5.0, 3.0), ops="compare"))(1.0))
+        0.5
+    """
+    check_function("relax", fn)
+    checked_method, forward_mode = _check_method(method), check_flag("forward_mode", forward_mode)
+    check_temperature(temperature, ClassAxes(np.shape(temperature), axes=()))
+    selection = Selection.check(ops, only, skip)
+
+    # The attributes of a callable object, such as the layers of a model, are not copied.
+    @functools.wraps(fn, updated=())
+    def relaxed(*args: P.args, **kwargs: P.kwargs) -> T:
+        with without_scan3():
+            return run(*args, **kwargs)
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        traced = trace(fn, args, kwargs)
+        selection.check_against(traced.program)
+        names = traced.traced_floats()
+        # Concrete scores still give a learned temperature its gradient.
+        floats = [value for value in traced.program.constants if value.is_inexact]
+        inputs = floats if is_traced((checked_method, temperature)) else list(names)
+        planner = Planner(traced.program, inputs, traced.groups, forward_mode)
+        plan = planner.plan(selection)
+        warn_if_differentiated(planner, plan, names)
+
+        def interpret() -> tuple[T, dict[Any, Any]]:
+            scope = Scope(
+                plan.tracker.facts, _relaxation(plan, checked_method, temperature, forward_mode)
+            )
+            Interpreter(plan, protect(planner, plan)).run(traced.program.main, scope)
+            return jax.tree.map(
+                lambda leaf: scope.arrays[leaf] if isinstance(leaf, Value) else leaf,
+                (traced.result, traced.changes),
+            )
+
+        if not _is_staged():
+            # Run eagerly, a function such as `jnp.mean` is compiled whole, and rounds differently
+            # from its equations one by one. Only `fn` itself gives the same bits.
+            if not plan.uses:
+                return fn(*args, **kwargs)
+            if not any(step.eqn.effects for step in traced.program.main.steps):
+                surrogate = interpret()[0]
+                return jax.tree.map(
+                    _with_derivatives, traced.result, fn(*args, **kwargs), surrogate
+                )
+        result, changes = interpret()
+        traced.arguments.update(changes)
+        return result
+
+    return relaxed
+
+
+def _check_method(method: str | Method) -> Method:
+    method = as_method(method)
+    if method.needs_key:
+        names = ", ".join(repr(name) for name, known in METHODS.items() if not known.needs_key)
+        raise ValueError(
+            f"relax takes a deterministic method, but {type(method).__name__} draws noise. Pass "
+            f"one of {names}, or call rx.gather or rx.one_hot with this method and a key."
+        )
+    return method.checked()
+
+
+def _relaxation(
+    plan: Plan, method: Method, temperature: ArrayLike, forward_mode: bool
+) -> Relaxation:
+    def guarded(x: Any) -> Any:
+        return guards.finite(x, forward_mode=forward_mode) if is_traced(x) else x
+
+    scores = (value for source in plan.sources for value in source.operands)
+    dtype = working_dtype(*(value.aval.dtype for value in scores if value.is_inexact))
+    return Relaxation(jax.tree.map(guarded, method), guarded(temperature), forward_mode, dtype)
+
+
+def _is_staged() -> bool:
+    """Whether operations are being recorded, as under `jit`: even one on a constant then is."""
+    return is_traced(lax.neg(np.float32(0)))
+
+
+def _with_derivatives(output: Any, exact: Any, surrogate: Any) -> Any:
+    if isinstance(output, Value) and output.is_inexact:
+        return rules.stand_in(lax.stop_gradient(exact), surrogate)
+    return exact

@@ -1,0 +1,1 @@
+"""Traces a function, and unfolds its jaxprs into one dataflow graph."""
