@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_relax._core import rules
 from jax_relax._transforms.expectation.samples import Sample
 from jax_relax._transforms.relax import guards
 from jax_relax._transforms.tracing import graph, jaxprs
@@ -56,8 +57,13 @@ class Scorer:
             total = self.run(block, inner)
             return [inner[value] for value in block.outputs], total
 
+        def branch(block: Block) -> tuple[list[Any], Array]:
+            results, total = call(block)
+            # Under `shard_map`, a branch without samples must vary over the same devices.
+            return results, rules.batched_like(total, args)
+
         if step.name == "cond":
-            return lax.switch(args[0], [functools.partial(call, block) for block in step.blocks])
+            return lax.switch(args[0], [functools.partial(branch, block) for block in step.blocks])
         (block,) = step.blocks
         if step.name == "checkpoint":
             return jaxprs.checkpointed(step.params, functools.partial(call, block))()
