@@ -6,44 +6,20 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import check_count
+from jax_relax._core.checks import broadcasts_to, check_count, check_flag, check_flags
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products
+from jax_relax._core.products import Products, check_precision
+from jax_relax._layers.capacity import assign_positions, capacity_for, check_capacity_factor
 from jax_relax._layers.relaxed import CallOptions, Relaxed, noise_free
-from jax_relax._layers.tokens import Tokens, serial_numbers
+from jax_relax._layers.routing import RouterOutput
+from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._selection.simplex import softmax
 from jax_relax._selection.top_k import gather_top_k, k_hot
 
 default_kernel_init = jax.nn.initializers.lecun_normal()
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RouterOutput:
-    """What `TopKRouter` returns for inputs `[*tokens, in_features]`. A pytree.
-
-    Attributes:
-        indices: `[*tokens, k]`, int32: the chosen experts, best or first drawn first. It is -1 for
-            a token that is masked, or has a logit of NaN or `-inf`.
-        gates: `[*tokens, k]`, in the dtype of the inputs: `weights` at `indices`. Zero where
-            masked.
-        weights: `[*tokens, num_experts]`: the gate of every expert, for a model that runs them all.
-        loss: The load-balancing loss, a scalar of float32 at least. An even load gives 1.
-
-    Examples:
-        >>> import flax.nnx, jax.numpy as jnp, jax_relax.nnx
-        >>> output = jax_relax.nnx.TopKRouter(3, 8, 2, rngs=flax.nnx.Rngs(0))(jnp.ones((5, 3)))
-        >>> print(output.indices.shape, output.gates.shape, output.weights.shape)
-        (5, 2) (5, 2) (5, 8)
-    """
-
-    indices: Array
-    gates: Array
-    weights: Array
-    loss: Array
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -53,7 +29,11 @@ class Router(Relaxed):
     num_experts: int
     k: int
     _: dataclasses.KW_ONLY
-    gate: Literal["top_k", "k_hot"] = "top_k"
+    gate: Literal["top_k", "k_hot", "probability"] = "top_k"
+    capacity_factor: float | None = None
+    return_stats: bool = False
+    dtype: DTypeLike | None = None
+    precision: lax.PrecisionLike = None
 
     def _check(self) -> None:
         super()._check()
@@ -62,51 +42,124 @@ class Router(Relaxed):
                 f"k={self.k} exceeds num_experts={self.num_experts}. Pass k of at most "
                 f"{self.num_experts}."
             )
-        if self.gate not in ("top_k", "k_hot"):
-            raise ValueError(f"gate must be 'top_k' or 'k_hot', got {self.gate!r}.")
-        if self.gate == "top_k" and not self.hard:
+        if self.gate not in tuple(_GATES):
+            raise ValueError(f"gate must be 'top_k', 'k_hot' or 'probability', got {self.gate!r}.")
+        if self.gate != "k_hot" and not self.hard:
             raise ValueError(
-                "gate='top_k' always picks exactly k experts, so hard=False has no meaning for it. "
-                "Pass gate='k_hot' for a soft choice."
+                f"gate={self.gate!r} always picks exactly k experts, so hard=False has no meaning "
+                "for it. Pass gate='k_hot' for a soft choice."
             )
+        if self.capacity_factor is not None:
+            check_capacity_factor(self.capacity_factor)
+        check_flag("return_stats", self.return_stats)
+        check_dtype(self.dtype)
+        check_precision(self.precision)
 
     def _route(
-        self, inputs: ArrayLike, mask: ArrayLike | None, kernel: Array, options: CallOptions
+        self,
+        inputs: ArrayLike,
+        mask: ArrayLike | None,
+        expert_mask: ArrayLike | None,
+        kernel: Array,
+        options: CallOptions,
     ) -> RouterOutput:
-        tokens = Tokens.check(inputs, mask, len(kernel))
-        logits = Products.of(None, tokens.vectors.dtype, kernel.dtype).scores(
-            tokens.vectors, kernel
-        )
-        # A token that overflows can leave fewer than k experts above -inf, as if they were masked.
-        logits += nan_where((logits == -jnp.inf).any(axis=-1, keepdims=True), logits.dtype)
+        tokens, available = Tokens.check(inputs, mask, len(kernel), self.dtype), None
+        if expert_mask is not None:
+            available = _check_expert_mask(expert_mask, tokens, self.num_experts)
+            tokens = tokens.only(available.any(axis=-1, keepdims=True))
+        logits = self._logits(tokens, cast(kernel, self.dtype), available)
+        keep = tokens.keep if available is None else tokens.keep & available
         # Renormalised, a single gate is the constant 1 and would leave the router untrained. The
         # k-hot gate has the same value, and a gradient.
-        gate = _k_hot_gate if self.gate == "k_hot" or self.k == 1 else _renormalised_gate
-        indices, weights = gate(logits, self.k, tokens.keep, options)
+        gate = _k_hot_gate if self.gate == "top_k" and self.k == 1 else _GATES[self.gate]
+        indices, weights = gate(logits, self.k, keep, options)
 
         slots = jax.nn.one_hot(indices, self.num_experts, dtype=bool)
         offered = weights[..., None, :]
         gates = jnp.where(slots | jnp.isnan(offered), offered, 0).sum(axis=-1)
-        load = tokens.mean(slots.mean(axis=-2, dtype=logits.dtype))
-        preference = tokens.mean(softmax(logits, forward_mode=options["forward_mode"]))
-        return RouterOutput(
+        output = RouterOutput(
             indices=indices,
             gates=gates.astype(tokens.vectors.dtype),
             weights=weights.astype(tokens.vectors.dtype),
-            loss=self.num_experts * jnp.sum(load * preference),
+            loss=_balancing_loss(tokens, logits, slots, available, options["forward_mode"]),
         )
+        if self.return_stats:
+            z_loss = tokens.mean(jnp.square(jax.nn.logsumexp(logits, axis=-1, keepdims=True)))
+            output = dataclasses.replace(output, logits=logits, z_loss=z_loss[0])
+        if self.capacity_factor is not None:
+            output = _within_capacity(output, slots, self.capacity_factor)
+        return output
+
+    def _logits(self, tokens: Tokens, kernel: Array, available: Array | None) -> Array:
+        products = Products.of(self.precision, tokens.vectors.dtype, kernel.dtype)
+        logits = products.scores(tokens.vectors, kernel)
+        if available is not None:
+            logits = jnp.where(available, logits, 0)
+        # A token that overflows can leave fewer than k experts above -inf, as if they were masked.
+        logits += nan_where((logits == -jnp.inf).any(axis=-1, keepdims=True), logits.dtype)
+        if available is not None:
+            logits = jnp.where(available | ~tokens.keep, logits, -jnp.inf)
+        return logits
+
+
+def _check_expert_mask(expert_mask: ArrayLike, tokens: Tokens, num_experts: int) -> Array:
+    mask = check_flags("expert_mask", expert_mask, "pass expert_mask=(mask == 0)")
+    shape = (*tokens.vectors.shape[:-1], num_experts)
+    if mask.ndim not in (1, len(shape)) or not broadcasts_to(mask.shape, shape):
+        raise ValueError(
+            f"expert_mask of shape {mask.shape} does not fit logits of shape {shape}. Pass one "
+            "flag per expert, or give it the logits' rank, as in expert_mask[:, None, :]."
+        )
+    return lax.broadcast_to_rank(mask.astype(bool), len(shape))
+
+
+def _balancing_loss(
+    tokens: Tokens, logits: Array, slots: Array, available: Array | None, forward_mode: bool
+) -> Array:
+    load = tokens.mean(slots.mean(axis=-2, dtype=logits.dtype))
+    preference = tokens.mean(softmax(logits, forward_mode=forward_mode))
+    if available is None:
+        return logits.shape[-1] * jnp.sum(load * preference)
+    # An even load still gives 1: count only the experts in play, and the slots that were filled.
+    in_play = jnp.broadcast_to(tokens.keep & available, logits.shape)
+    num_experts = in_play.any(axis=range(logits.ndim - 1)).sum(dtype=logits.dtype)
+    filled = load.sum()
+    return num_experts * jnp.sum(load * preference) / jnp.where(filled > 0, filled, 1)
+
+
+def _within_capacity(output: RouterOutput, slots: Array, factor: float) -> RouterOutput:
+    """Drops the slots that find their expert full. The other gates stay as they are."""
+    indices, num_experts, dtype = output.indices, slots.shape[-1], output.loss.dtype
+    capacity = capacity_for(factor, indices.size, num_experts)
+    positions = assign_positions(indices, num_experts=num_experts, capacity=capacity)
+    is_chosen = indices >= 0
+    is_dropped = is_chosen & (positions < 0)
+    return dataclasses.replace(
+        output,
+        indices=jnp.where(is_dropped, -1, indices),
+        gates=jnp.where(is_dropped, 0, output.gates),
+        weights=jnp.where((slots & is_dropped[..., None]).any(axis=-2), 0, output.weights),
+        positions=positions,
+        dropped=is_dropped.sum(dtype=dtype) / jnp.maximum(is_chosen.sum(dtype=dtype), 1),
+        capacity=capacity,
+    )
 
 
 def _renormalised_gate(
     logits: Array, k: int, keep: Array, options: CallOptions
 ) -> tuple[Array, Array]:
-    """Chooses `k` experts, then spreads a weight of 1 over them with the noise-free map."""
+    """Chooses `k` experts, then shares a weight of 1 among them with the noise-free map."""
     indices = _choose(logits, k, keep, options)
-    chosen = jax.nn.one_hot(indices, logits.shape[-1], dtype=bool).any(axis=-2)
-    # A NaN token has no experts. Masking them all would hide it behind gates of zero.
-    unrouted = keep & (indices[..., :1] < 0)
-    soft: CallOptions = {**options, "method": noise_free(options["method"]), "hard": False}
-    return indices, one_hot(logits, where=chosen | unrouted, **soft)
+    return indices, _soft_weights(logits, _gated_experts(indices, logits, keep), options)
+
+
+def _probability_gate(
+    logits: Array, k: int, keep: Array, options: CallOptions
+) -> tuple[Array, Array]:
+    """Chooses `k` experts, which keep their weights from the noise-free map over all experts."""
+    indices = _choose(logits, k, keep, options)
+    weights = _soft_weights(logits, keep, options)
+    return indices, jnp.where(_gated_experts(indices, logits, keep), weights, 0)
 
 
 def _k_hot_gate(logits: Array, k: int, keep: Array, options: CallOptions) -> tuple[Array, Array]:
@@ -116,8 +169,22 @@ def _k_hot_gate(logits: Array, k: int, keep: Array, options: CallOptions) -> tup
     return _choose(logits, k, weights > 0 if options["hard"] else keep, options), weights
 
 
+_GATES = {"top_k": _renormalised_gate, "k_hot": _k_hot_gate, "probability": _probability_gate}
+
+
 def _choose(logits: Array, k: int, where: Array, options: CallOptions) -> Array:
     serials = serial_numbers(logits.shape[-1])
     hard: CallOptions = {**options, "hard": True}
     chosen = gather_top_k(serials, lax.stop_gradient(logits), k, batch_dims=0, where=where, **hard)
     return chosen - 1
+
+
+def _gated_experts(indices: Array, logits: Array, keep: Array) -> Array:
+    chosen = jax.nn.one_hot(indices, logits.shape[-1], dtype=bool).any(axis=-2)
+    # A NaN token has no experts. Masking them all would hide it behind gates of zero.
+    return chosen | (keep & (indices[..., :1] < 0))
+
+
+def _soft_weights(logits: Array, where: Array, options: CallOptions) -> Array:
+    soft: CallOptions = {**options, "method": noise_free(options["method"]), "hard": False}
+    return one_hot(logits, where=where, **soft)

@@ -1,10 +1,10 @@
-"""A padded batch of vectors, as the quantiser and the router take it."""
+"""A padded batch of vectors, as the quantisers and the router take it."""
 
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core.checks import (
     broadcasts_to,
@@ -22,14 +22,20 @@ class Tokens(NamedTuple):
     keep: Array
 
     @classmethod
-    def check(cls, inputs: ArrayLike, mask: ArrayLike | None, features: int) -> Self:
+    def check(
+        cls, inputs: ArrayLike, mask: ArrayLike | None, features: int, dtype: DTypeLike | None
+    ) -> Self:
         """Checks a module's `inputs` and `mask` against the width of its parameters."""
-        inputs = check_features(inputs, features)
+        inputs = cast(check_features(inputs, features), dtype)
         keep = jnp.ones((*inputs.shape[:-1], 1), bool)
         if mask is not None:
             keep &= _check_mask(mask, inputs.shape)[..., None]
         # Padding may hold NaN, which a zero weight or cotangent would not silence.
         return cls(jnp.where(keep, inputs.astype(result_dtype(inputs)), 0), keep)
+
+    def only(self, keep: Array) -> Self:
+        """With the tokens outside `keep` as padding too."""
+        return type(self)(jnp.where(keep, self.vectors, 0), self.keep & keep)
 
     def mean(self, x: Array) -> Array:
         """The mean of `[*tokens, C]` over the unmasked tokens, or zeros if there are none."""
@@ -47,6 +53,17 @@ def check_features(inputs: ArrayLike, features: int) -> Array:
             "Reshape or project them, or build the module for their width."
         )
     return inputs
+
+
+def check_dtype(dtype: DTypeLike | None) -> None:
+    """Checks the dtype that a module is to compute in."""
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be None or a float dtype, got {dtype!r}.")
+
+
+def cast(x: Array, dtype: DTypeLike | None) -> Array:
+    """`x` in a module's `dtype`, if it has one."""
+    return x if dtype is None else x.astype(dtype)
 
 
 def serial_numbers(count: int) -> Array:

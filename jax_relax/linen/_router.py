@@ -6,7 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._layers.relaxed import Schedule
-from jax_relax._layers.router import Router, RouterOutput, default_kernel_init
+from jax_relax._layers.router import Router, default_kernel_init
+from jax_relax._layers.routing import RouterOutput
 from jax_relax.linen._module import RelaxedModule
 
 
@@ -37,6 +38,7 @@ class TopKRouter(Router, RelaxedModule, kw_only=True):
         inputs: ArrayLike,
         *,
         mask: ArrayLike | None = None,
+        expert_mask: ArrayLike | None = None,
         temperature: ArrayLike | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
@@ -44,10 +46,10 @@ class TopKRouter(Router, RelaxedModule, kw_only=True):
     ) -> RouterOutput:
         """Routes `inputs` `[*tokens, in_features]`, but for those where `mask` is False.
 
-        Other keywords as in `OneHot`.
+        `expert_mask` is as in `jax_relax.nnx.TopKRouter`, and other keywords as in `OneHot`.
         """
         # A scalar gets a kernel of width 1, so that the check of the inputs can refuse it.
         shape = ((jnp.shape(inputs) or (1,))[-1], self.num_experts)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         options = self._options(temperature, step, deterministic, rng)
-        return self._route(inputs, mask, kernel, options)
+        return self._route(inputs, mask, expert_mask, kernel, options)

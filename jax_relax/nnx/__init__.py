@@ -1,10 +1,10 @@
 """Flax NNX modules over the functions of `jax_relax`."""
 
-from jax_relax._layers.quantizer import QuantizerOutput
-from jax_relax._layers.router import RouterOutput
+from jax_relax._layers.quantizers.codes import QuantizerOutput
+from jax_relax._layers.routing import RouterOutput
 from jax_relax.nnx._attention import attention_fn
 from jax_relax.nnx._gates import Gate, HardConcrete
-from jax_relax.nnx._quantizer import VectorQuantizer
+from jax_relax.nnx._quantizer import ResidualQuantizer, ScalarQuantizer, VectorQuantizer
 from jax_relax.nnx._router import TopKRouter
 from jax_relax.nnx._selection import Argmax, Gather, OneHot
 
@@ -15,7 +15,9 @@ __all__ = [
     "HardConcrete",
     "OneHot",
     "QuantizerOutput",
+    "ResidualQuantizer",
     "RouterOutput",
+    "ScalarQuantizer",
     "TopKRouter",
     "VectorQuantizer",
     "attention_fn",

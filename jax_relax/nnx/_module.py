@@ -1,6 +1,7 @@
 """Parameters, modes and keys, the NNX way."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax_relax._layers.relaxed import Relaxed
 from jax_relax._methods.names import as_method
 
 KeySource = nnx.Rngs | nnx.RngStream | Array
+Metadata = Mapping[str, Any]
 
 
 class Stream(Noisy):

@@ -1,4 +1,4 @@
-"""The vector quantiser as an NNX module."""
+"""The quantisers as NNX modules."""
 
 import dataclasses
 
@@ -6,9 +6,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._layers.quantizer import Quantizer, QuantizerOutput, default_codebook_init
+from jax_relax._core.checks import working_dtype
+from jax_relax._layers.quantizers.averages import Averages
+from jax_relax._layers.quantizers.codes import QuantizerOutput
+from jax_relax._layers.quantizers.residual import Residual, default_codebooks_init
+from jax_relax._layers.quantizers.scalar import Scalar
+from jax_relax._layers.quantizers.vector import Quantizer, default_codebook_init
 from jax_relax._layers.relaxed import Schedule
-from jax_relax.nnx._module import KeySource, RelaxedModule, params_key
+from jax_relax.nnx._module import KeySource, Metadata, RelaxedModule, params_key
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -20,8 +25,15 @@ class VectorQuantizer(Quantizer, RelaxedModule):
     `mean((stop_gradient(x) - e) ** 2) + commitment_weight * mean((x - stop_gradient(e)) ** 2)`,
     over the features of the unmasked vectors.
 
+    With a `decay` there is no parameter `codebook`, and the loss has only its second term. Each
+    code is `code_sums / code_counts`, two `nnx.BatchStat`s that every call in training updates with
+    the sum and the number of the inputs nearest to it: `new = decay * old + (1 - decay) * batch`.
+
+    `decode(codes)` returns the vectors of integer codes, and `current_codebook()` all of them.
+
     van den Oord, Vinyals and Kavukcuoglu (2017),
-    [Neural Discrete Representation Learning](https://arxiv.org/abs/1711.00937).
+    [Neural Discrete Representation Learning](https://arxiv.org/abs/1711.00937); Fifty et al.
+    (2025), [Restructuring Vector Quantization with the Rotation Trick](https://arxiv.org/abs/2410.06424).
 
     It takes the arguments of `OneHot` except `axis`, and:
 
@@ -32,8 +44,19 @@ class VectorQuantizer(Quantizer, RelaxedModule):
             gradient of the result unchanged, and only the auxiliary loss trains the codebook.
             `method` then decides only whether the code is the nearest or a sample.
         commitment_weight: The weight of the term that pulls the inputs towards their codes.
-        codebook_init: The initialiser of the parameter `codebook`, `[num_codes, features]`.
-        param_dtype: The dtype of `codebook`.
+        rotation_trick: As `copy_gradient`, but the result is differentiated as `|e| / |x| * R @ x`,
+            with the scale and the rotation `R` from `x` to `e` held constant.
+        decay: Update the codebook by moving averages, and not by its gradient. From 0 to below 1.
+        restart_unused: Move each code whose count is below a tenth of the mean to an input of the
+            batch, those furthest from their codes first. It needs a `decay`.
+        axis_name: The axis or axes of `pmap`, `shard_map` or `vmap` to sum the updates over, so
+            that replicas stay identical. It needs a `decay`.
+        dtype: The inputs and the codebook are cast to it. By default neither is, and the result
+            has the dtype of the inputs.
+        precision: As in `lookup`.
+        codebook_init: The initialiser of the codebook, `[num_codes, features]`.
+        codebook_metadata: For the variable `codebook` or `code_sums`, as in `nnx.Linear`.
+        param_dtype: The dtype of `codebook`. Moving averages are float32 at least.
         rngs: Initialises the codebook, and supplies the stream for any noise.
 
     Examples:
@@ -48,14 +71,22 @@ class VectorQuantizer(Quantizer, RelaxedModule):
     """
 
     codebook_init: dataclasses.InitVar[nnx.Initializer] = default_codebook_init
+    codebook_metadata: dataclasses.InitVar[Metadata | None] = None
     param_dtype: DTypeLike = jnp.float32
     rngs: nnx.Rngs = dataclasses.field()  # Required here, unlike in the base.
 
-    def __post_init__(self, codebook_init: nnx.Initializer) -> None:
+    def __post_init__(
+        self, codebook_init: nnx.Initializer, codebook_metadata: Metadata | None
+    ) -> None:
         key = params_key(self.rngs)
         super().__post_init__()
-        shape = (self.num_codes, self.features)
-        self.codebook = nnx.Param(codebook_init(key, shape, self.param_dtype))
+        shape, metadata = self._codebook_shape(), codebook_metadata or {}
+        if self.decay is None:
+            self.codebook = nnx.Param(codebook_init(key, shape, self.param_dtype), **metadata)
+        else:
+            dtype = working_dtype(self.param_dtype)
+            self.code_counts = nnx.BatchStat(jnp.ones(shape[:-1], dtype))
+            self.code_sums = nnx.BatchStat(codebook_init(key, shape, dtype), **metadata)
 
     def __call__(
         self,
@@ -69,8 +100,82 @@ class VectorQuantizer(Quantizer, RelaxedModule):
     ) -> QuantizerOutput:
         """Quantises `inputs` `[*tokens, features]`.
 
-        `mask` `[*tokens]` is False for padding, which may hold NaN and counts in neither the loss
-        nor the perplexity. Other keywords as in `OneHot`.
+        `mask` `[*tokens]` is False for padding, which may hold NaN and counts in no loss,
+        perplexity or moving average. A deterministic call updates nothing. Other keywords as in
+        `OneHot`.
         """
         options = self._options(temperature, step, deterministic, rngs)
-        return self._quantize(inputs, mask, self.codebook[...], options)
+        return self._quantize(inputs, mask, options, deterministic)
+
+    def _averages(self) -> Averages:
+        return Averages(self.code_counts[...], self.code_sums[...])
+
+    def _store(self, averages: Averages) -> None:
+        self.code_counts[...], self.code_sums[...] = averages
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class ResidualQuantizer(Residual, VectorQuantizer):
+    """Replaces each vector by a sum of codes, one from each of `num_quantizers` codebooks.
+
+    Each stage is a `VectorQuantizer` of `inputs` less the earlier stages' codes. The result's
+    `codes` are `[*tokens, num_quantizers]`, its `perplexity` is `[num_quantizers]`, and its `loss`
+    is the sum of the stages'. `copy_gradient` and `rotation_trick` apply once, from the sum of the
+    codes to the inputs. `decode(codes)` returns that sum, to which a code of -1 adds nothing.
+
+    Zeghidour et al. (2021), [SoundStream](https://arxiv.org/abs/2107.03312).
+
+    It takes the arguments of `VectorQuantizer`, which hold for every stage, and:
+
+    Args:
+        num_quantizers: The number of stages. It is the first argument, and the first axis of the
+            codebook, `[num_quantizers, num_codes, features]`, and of the moving averages.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_relax.nnx import ResidualQuantizer
+        >>> layer = ResidualQuantizer(num_quantizers=2, num_codes=2, features=1, rngs=nnx.Rngs(0))
+        >>> layer.codebook[...] = jnp.array([[[0.0], [4.0]], [[-1.0], [1.0]]])
+        >>> output = layer(jnp.array([3.2]))
+        >>> print(output.codes, output.quantized, layer.decode(jnp.array([1, -1])))
+        [1 0] [3.] [4.]
+    """
+
+    codebook_init: dataclasses.InitVar[nnx.Initializer] = default_codebooks_init
+    rngs: nnx.Rngs = dataclasses.field()
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class ScalarQuantizer(Scalar, nnx.Module):
+    """Bounds each feature and rounds it to one of a few levels. It has no variables and no loss.
+
+    A feature `x` with `L` levels becomes `round((L - 1) / 2 * tanh(x + s) - o) / (L // 2)`, where
+    `round` has the identity as its gradient. For odd `L`, `o` and `s` are 0. For even `L`, `o` is
+    1/2 and `s = arctanh(1 / (L - 1))`, which takes 0 to 0; at `L = 2`, `s` is 0.
+
+    A code numbers the `prod(levels)` vectors, with the first feature as its least significant
+    digit. It is computed in float32 at least. `decode(codes)` returns the vectors.
+
+    Mentzer et al. (2024), [Finite Scalar Quantization](https://arxiv.org/abs/2309.15505).
+
+    Args:
+        levels: The number of levels of each feature, at least 2.
+        dtype: The inputs are cast to it. By default the result has the dtype of the inputs, and
+            `decode` returns float32.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_relax.nnx import ScalarQuantizer
+        >>> layer = ScalarQuantizer(levels=(4, 3))
+        >>> output = layer(jnp.array([9.0, -0.1]))
+        >>> print(output.codes, layer.decode(output.codes))
+        7 [0.5 0. ]
+    """
+
+    def __post_init__(self) -> None:
+        self.levels = nnx.static(self._checked_levels())
+
+    def __call__(self, inputs: ArrayLike, *, mask: ArrayLike | None = None) -> QuantizerOutput:
+        """Quantises `inputs` `[*tokens, len(levels)]`. `mask` is as in `VectorQuantizer`."""
+        return self._quantize(inputs, mask)

@@ -8,8 +8,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core.checks import check_count
 from jax_relax._layers.relaxed import Schedule
-from jax_relax._layers.router import Router, RouterOutput, default_kernel_init
-from jax_relax.nnx._module import KeySource, RelaxedModule, params_key
+from jax_relax._layers.router import Router, default_kernel_init
+from jax_relax._layers.routing import RouterOutput
+from jax_relax.nnx._module import KeySource, Metadata, RelaxedModule, params_key
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -27,8 +28,12 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
     assignments and `p` its mean of `softmax(logits)`, both over the unmasked tokens. A method that
     draws samples picks the experts without replacement.
 
+    With a `capacity_factor`, the result's `dispatch` and `combine` move the tokens to their experts
+    and back. The loss counts the assignments before any is dropped.
+
     Shazeer et al. (2017), [Outrageously Large Neural Networks](https://arxiv.org/abs/1701.06538);
-    Fedus, Zoph and Shazeer (2021), [Switch Transformers](https://arxiv.org/abs/2101.03961).
+    Fedus, Zoph and Shazeer (2021), [Switch Transformers](https://arxiv.org/abs/2101.03961);
+    Zoph et al. (2022), [ST-MoE](https://arxiv.org/abs/2202.08906), for the z-loss.
 
     It takes the arguments of `OneHot` except `axis`, and:
 
@@ -39,7 +44,17 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
         gate: `"top_k"` applies the method's noise-free map to the chosen logits alone, so the
             gates sum to 1. At `k=1` that is the constant 1, and it is given the gradient of
             `one_hot`. `"k_hot"` is `k_hot(logits, k, ...)`: when hard, every gate is 1.
+            `"probability"` applies the map to all the logits and does not renormalise, as the
+            Switch Transformer does.
+        capacity_factor: Each expert takes at most `ceil(capacity_factor * k * tokens /
+            num_experts)` tokens of a call, where `tokens` counts padding too. First choices go
+            before second ones, and earlier tokens before later ones.
+        return_stats: Also return `logits` and `z_loss`.
+        dtype: The inputs and the kernel are cast to it. By default neither is, and the gates have
+            the dtype of the inputs.
+        precision: Of `inputs @ kernel`, which is in full by default.
         kernel_init: The initialiser of the parameter `kernel`, `[in_features, num_experts]`.
+        kernel_metadata: For the variable `kernel`, as in `nnx.Linear`.
         param_dtype: The dtype of `kernel`. The logits are float32 at least.
         rngs: Initialises the kernel, and supplies the stream for any noise.
 
@@ -55,20 +70,24 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
     """
 
     kernel_init: dataclasses.InitVar[nnx.Initializer] = default_kernel_init
+    kernel_metadata: dataclasses.InitVar[Metadata | None] = None
     param_dtype: DTypeLike = jnp.float32
     rngs: nnx.Rngs = dataclasses.field()  # Required here, unlike in the base.
 
-    def __post_init__(self, kernel_init: nnx.Initializer) -> None:
+    def __post_init__(self, kernel_init: nnx.Initializer, kernel_metadata: Metadata | None) -> None:
         key = params_key(self.rngs)
         super().__post_init__()
         shape = (check_count("in_features", self.in_features), self.num_experts)
-        self.kernel = nnx.Param(kernel_init(key, shape, self.param_dtype))
+        self.kernel = nnx.Param(
+            kernel_init(key, shape, self.param_dtype), **(kernel_metadata or {})
+        )
 
     def __call__(
         self,
         inputs: ArrayLike,
         *,
         mask: ArrayLike | None = None,
+        expert_mask: ArrayLike | None = None,
         temperature: ArrayLike | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
@@ -77,7 +96,8 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
         """Routes `inputs` `[*tokens, in_features]`.
 
         `mask` `[*tokens]` is False for padding, which may hold NaN, goes to no expert and does not
-        count in the loss. Other keywords as in `OneHot`.
+        count in the loss. `expert_mask`, `[num_experts]` or `[*tokens, num_experts]`, is False for
+        an expert that may not be chosen. Other keywords as in `OneHot`.
         """
         options = self._options(temperature, step, deterministic, rngs)
-        return self._route(inputs, mask, self.kernel[...], options)
+        return self._route(inputs, mask, expert_mask, self.kernel[...], options)

@@ -1,0 +1,1 @@
+"""The vector, residual and scalar quantisers."""
