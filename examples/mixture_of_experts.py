@@ -2,7 +2,7 @@
 
 Each expert has a hidden layer of one unit, so it can tell few digits apart and the routing
 matters. With gates of 1 at the two largest logits, found by plain `jnp.argmax`, the router gets no
-gradient and stays random.
+gradient and stays random. With a capacity, each expert runs only on the images dispatched to it.
 """
 
 import common
@@ -13,8 +13,14 @@ import jax.numpy as jnp
 from jax_relax.linen import TopKRouter
 
 NUM_EXPERTS, K, NUM_CLASSES = 8, 2, 10
-BALANCE_WEIGHT = 0.01
-GATES = ("jnp.argmax", "top_k", "k_hot")
+BALANCE_WEIGHT, Z_WEIGHT = 0.3, 0.001
+VARIANTS = {
+    "jnp.argmax": {"gate": "k_hot"},
+    "top_k": {},
+    "k_hot": {"gate": "k_hot"},
+    "capacity": {"capacity_factor": 1.25},
+    "probability": {"capacity_factor": 1.25, "gate": "probability", "return_stats": True},
+}
 
 
 class Expert(nn.Module):
@@ -23,62 +29,62 @@ class Expert(nn.Module):
         return nn.Dense(NUM_CLASSES)(nn.tanh(nn.Dense(1)(images)))
 
 
-# At this size it is simplest to run every expert: `[batch, experts, classes]`.
-Experts = nn.vmap(
-    Expert,
-    variable_axes={"params": 0},
-    split_rngs={"params": True},
-    in_axes=None,
-    out_axes=1,
-    axis_size=NUM_EXPERTS,
-)
+# From `[experts, images, pixels]` to `[experts, images, classes]`.
+Experts = nn.vmap(Expert, variable_axes={"params": 0}, split_rngs={"params": True})
 
 
 class Mixture(nn.Module):
-    gate: str
+    variant: str
 
     @nn.compact
-    def __call__(self, images):
+    def __call__(self, images, expert_mask=None):
         """The class logits, and the router's output."""
-        plain = self.gate == "jnp.argmax"
-        routing = TopKRouter(NUM_EXPERTS, K, gate="k_hot" if plain else self.gate)(images)
-        if plain:
+        router = TopKRouter(NUM_EXPERTS, K, **VARIANTS[self.variant])
+        routing = router(images, expert_mask=expert_mask)
+        if self.variant == "jnp.argmax":
             routing = jax.lax.stop_gradient(routing)  # All that two hard argmaxes would give.
-        answers = jnp.take_along_axis(Experts()(images), routing.indices[..., None], axis=1)
-        return jnp.einsum("bk,bkc->bc", routing.gates, answers), routing
+        if routing.capacity is not None:
+            return routing.combine(Experts()(routing.dispatch(images))), routing
+        answers = Experts()(jnp.broadcast_to(images, (NUM_EXPERTS, *images.shape)))
+        return jnp.einsum("be,ebc->bc", routing.weights, answers), routing
 
 
-def run(gate, seed=0, steps=1000):
-    """The curve of held-out accuracy, and the count of each digit that each expert receives."""
+def run(variant, seed=0, steps=1000):
+    """The curve of held-out accuracy, and the trained model as a function of an expert mask."""
     training, (images, labels) = common.digits(seed)
     init_key, train_key = jax.random.split(jax.random.key(seed))
-    model = Mixture(gate)
+    model = Mixture(variant)
 
     def loss(variables, batch, key):
         logits, routing = model.apply(variables, batch[0])
-        error = common.cross_entropy(logits, batch[1])
-        return error + BALANCE_WEIGHT * routing.loss
+        total = common.cross_entropy(logits, batch[1]) + BALANCE_WEIGHT * routing.loss
+        return total if routing.z_loss is None else total + Z_WEIGHT * routing.z_loss
 
     def accuracy(variables):
         return jnp.mean(model.apply(variables, images)[0].argmax(axis=-1) == labels)
 
-    options = {"steps": steps, "learning_rate": 1e-2, "evaluate": accuracy, "label": gate}
+    options = {"steps": steps, "learning_rate": 1e-2, "evaluate": accuracy, "label": variant}
     variables = jax.jit(model.init)(init_key, images)
     variables, curve = common.train(loss, variables, training, train_key, **options)
-    experts = jax.jit(model.apply)(variables, images)[1].indices
-    return curve, jnp.zeros((NUM_EXPERTS, NUM_CLASSES)).at[experts, labels[:, None]].add(1)
+    return curve, jax.jit(lambda expert_mask: model.apply(variables, images, expert_mask))
 
 
 if __name__ == "__main__":
     args = common.command_line(__doc__, steps=1000)
     print("Held-out accuracy during training")
-    curves, counts = {}, {}
-    for gate in GATES:
-        curves[gate], counts[gate] = run(gate, args.seed, args.steps)
-    print("Final held-out accuracy, and the busiest expert's share of the load")
-    for gate in GATES:
-        load = counts[gate].sum(axis=1) / counts[gate].sum()
-        print(f"{gate:>16}: {curves[gate][-1][1]:6.3f} {load.max():6.2f}")
+    curves, models, counts = {}, {}, {}
+    for variant in VARIANTS:
+        curves[variant], models[variant] = run(variant, args.seed, args.steps)
+    _, (_, labels) = common.digits(args.seed)
+    print("Final accuracy, the same without the busiest expert, and the share of slots dropped")
+    for variant, model in models.items():
+        _, routing = model(jnp.ones(NUM_EXPERTS, bool))
+        chosen = jax.nn.one_hot(routing.indices, NUM_EXPERTS).sum(axis=1)
+        counts[variant] = chosen.T @ jax.nn.one_hot(labels, NUM_CLASSES)
+        logits, _ = model(jnp.arange(NUM_EXPERTS) != chosen.sum(axis=0).argmax())
+        without = jnp.mean(logits.argmax(axis=-1) == labels)
+        dropped = 0 if routing.dropped is None else routing.dropped
+        print(f"{variant:>16}: {curves[variant][-1][1]:6.3f} {without:6.3f} {dropped:6.3f}")
 
     figure, (left, right) = common.new_figure(columns=2)
     common.draw_curves(left, curves, "held-out accuracy")

@@ -1,7 +1,7 @@
 """Variable names, shapes and meanings are a stored format.
 
-`checkpoints/` holds what `save` wrote for version 0.1.0, less Orbax's `commit_success.txt`. Never
-write it again: if it stops restoring, so do the users' checkpoints.
+`checkpoints/` holds what `save` and `save_quantizers` wrote, less Orbax's `commit_success.txt`.
+Never write it again: if it stops restoring, so do the users' checkpoints.
 """
 
 import functools
@@ -88,3 +88,65 @@ def test_stored_numbers_keep_their_meaning():
         apply(module, variables["OneHot"]["params"], logits),
         rx.entmax(logits, alpha=1.2689414, temperature=0.4840770),
     )
+
+
+AVERAGED = {"num_codes": 2, "features": 1, "decay": 0.5, "restart_unused": True}
+# Each module, its arguments and variables, and some codes with the vectors that they stand for.
+QUANTIZERS = {
+    "averaged": (
+        "VectorQuantizer",
+        AVERAGED,
+        {"code_counts": [2.0, 4.0], "code_sums": [[1.0], [12.0]]},
+        ([0, 1], [[0.5], [3.0]]),
+    ),
+    "residual": (
+        "ResidualQuantizer",
+        {"num_quantizers": 2, "num_codes": 2, "features": 1},
+        {"codebook": [[[1.0], [2.0]], [[10.0], [20.0]]]},
+        ([0, 1], [21.0]),
+    ),
+    "averaged_residual": (
+        "ResidualQuantizer",
+        {"num_quantizers": 2, **AVERAGED},
+        {"code_counts": [[1.0, 2.0], [4.0, 8.0]], "code_sums": [[[3.0], [5.0]], [[7.0], [2.0]]]},
+        ([0, 1], [3.25]),
+    ),
+}
+
+
+def fresh_quantizers(api):
+    modules = {key: build(api, name, **options) for key, (name, options, *_) in QUANTIZERS.items()}
+    if api == "nnx":
+        return modules, nnx.state(nnx.Dict(modules))
+    key, x = jax.random.key(0), np.zeros(1, np.float32)
+    shapes = {name: jax.eval_shape(module.init, key, x) for name, module in modules.items()}
+    return modules, jax.tree.map(jnp.zeros_like, shapes)
+
+
+def save_quantizers(api, path):
+    _, state = fresh_quantizers(api)
+    for key, (_, _, variables, _) in QUANTIZERS.items():
+        for name, value in variables.items():
+            if api == "nnx":
+                state[key][name][...] = jnp.array(value)
+            else:
+                state[key]["params" if name == "codebook" else "batch_stats"][name] = jnp.array(
+                    value
+                )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, state)
+
+
+@pytest.mark.every_case
+def test_moving_averages_and_residual_codebooks_keep_their_meaning(api):
+    modules, fresh = fresh_quantizers(api)
+    state = restore(COMMITTED / f"{api}_quantizers", fresh)
+    for key, (_, _, variables, (codes, vectors)) in QUANTIZERS.items():
+        if api == "nnx":
+            nnx.update(modules[key], state[key])
+            stored, decoded = nnx.to_pure_dict(nnx.state(modules[key])), modules[key].decode(codes)
+        else:
+            (stored,) = state[key].values()
+            decoded = modules[key].apply(state[key], codes, method="decode")
+        assert {name: value.tolist() for name, value in stored.items()} == variables
+        assert decoded.tolist() == vectors

@@ -47,6 +47,7 @@ def test_the_two_apis_take_the_same_arguments(name):
     def defaults(api):
         parameters = inspect.signature(getattr(api, name).__init__).parameters.values()
         own = ("rngs", "in_features", "parent", "name", "deterministic")
+        own += ("codebook_metadata", "kernel_metadata")
         return {p.name: (p.kind, p.default) for p in parameters if p.name not in own}
 
     assert rx.nnx.__all__ == rx.linen.__all__
