@@ -19,11 +19,13 @@ from jax_relax.nnx import ResidualQuantizer, ScalarQuantizer, VectorQuantizer
 NUM_VECTORS, WIDTH, NUM_CODES, BATCH_SIZE = 4, 4, 256, 64
 vector = functools.partial(VectorQuantizer, NUM_CODES, WIDTH)
 residual = functools.partial(ResidualQuantizer, 2, 16, WIDTH)
-RESTARTS = {"decay": 0.9, "restart_unused": True}
+DECAY = 0.97
+RESTARTS = {"decay": DECAY, "restart_unused": True}
 QUANTIZERS = {
-    "default": vector,
+    "softmax": vector,
+    "softmax restarts": functools.partial(vector, **RESTARTS),
     "copy_gradient": functools.partial(vector, copy_gradient=True),
-    "decay": functools.partial(vector, copy_gradient=True, decay=0.9),
+    "decay": functools.partial(vector, copy_gradient=True, decay=DECAY),
     "restart_unused": functools.partial(vector, copy_gradient=True, **RESTARTS),
     "rotation_trick": functools.partial(vector, rotation_trick=True, **RESTARTS),
     "residual": functools.partial(residual, copy_gradient=True, **RESTARTS),
@@ -67,8 +69,8 @@ def run(variant, seed=0, steps=1000):
     (training, _), (held_out, _) = common.digits(seed)
     model = Autoencoder(variant, nnx.Rngs(seed))
     optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
-    # The relaxation trains the codebook by itself.
-    loss_weight = 0.0 if variant == "default" else 1.0
+    # A relaxation does better without the auxiliary loss.
+    loss_weight = 0.0 if variant.startswith("softmax") else 1.0
     for picks in np.random.default_rng(seed).integers(len(training), size=(steps, BATCH_SIZE)):
         train_step(model, optimizer, training[picks], loss_weight)
     model.eval()

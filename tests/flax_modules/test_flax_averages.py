@@ -153,12 +153,12 @@ def test_each_residual_stage_takes_the_update_of_a_sharded_batch(how):
 
 
 def test_sharding_metadata_outlives_an_update():
-    names, init = ("x", None), nn.initializers.constant(CODEBOOK)
+    names, init = (None, "x"), nn.initializers.constant(CODEBOOK)
     with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
-        layer = build(
-            "nnx", "VectorQuantizer", **OPTIONS, codebook_metadata={"out_sharding": names}
-        )
-        nnx.jit(lambda layer: layer(USABLE))(layer)
+        options = {**OPTIONS, "features": 4, "codebook_metadata": {"out_sharding": names}}
+        layer = build("nnx", "VectorQuantizer", **options, copy_gradient=True)
+        gradient = nnx.grad(lambda layer, x: layer(x).quantized.sum(), argnums=1)
+        assert_close(nnx.jit(gradient)(layer, normal(2, 6, 4)), np.ones((6, 4)))
         assert layer.code_sums[...].sharding.spec == P(*names)
 
     boxed = rx.linen.VectorQuantizer(**OPTIONS, codebook_init=nn.with_partitioning(init, names))

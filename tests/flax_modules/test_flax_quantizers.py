@@ -126,6 +126,11 @@ def test_each_residual_codebook_starts_with_rows_of_unit_length():
     assert_close(np.square(layer.codebook[...]).sum(axis=-1).mean(axis=-1), np.ones(4), 0.1)
 
 
+def test_unused_codes_do_not_trip_debug_nans():
+    with jax.debug_nans(True), jax.disable_jit():
+        assert rx.nnx.ScalarQuantizer((2,))(np.ones((2, 1), np.float32)).perplexity == 1
+
+
 def test_decode():
     layer = build("nnx", "VectorQuantizer", **SIZES["VectorQuantizer"])
     codebook = np.asarray(layer.codebook[...])

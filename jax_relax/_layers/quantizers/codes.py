@@ -48,7 +48,9 @@ def count_codes(codes: Array, num_codes: int) -> Array:
 def perplexity(counts: Array, dtype: np.dtype) -> Array:
     """`exp(entropy)` of the frequencies, or 0 if nothing was counted."""
     frequencies = counts.astype(dtype) / jnp.maximum(counts.sum(), 1).astype(dtype)
-    return jnp.where(counts.any(), jnp.exp(jax.scipy.special.entr(frequencies).sum()), 0)
+    # Both 0 and 1 add no entropy, but `entr(0)` trips `debug_nans`.
+    entropy = jax.scipy.special.entr(jnp.where(counts > 0, frequencies, 1)).sum()
+    return jnp.where(counts.any(), jnp.exp(entropy), 0)
 
 
 def check_codes(given: ArrayLike, num_codes: int) -> Array:

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core import rules
 from jax_relax._core.checks import check_count, check_flag, concrete, working_dtype
 from jax_relax._core.compiled import compiled, join_specs, spec_of
 from jax_relax._core.products import check_precision
@@ -23,7 +22,7 @@ from jax_relax._layers.quantizers.codes import (
     decoded,
     perplexity,
 )
-from jax_relax._layers.quantizers.rotation import with_rotated_gradient
+from jax_relax._layers.quantizers.gradients import with_copied_gradient, with_rotated_gradient
 from jax_relax._layers.relaxed import CallOptions, Relaxed
 from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
 from jax_relax._methods.softmax import Softmax
@@ -135,7 +134,7 @@ class Quantizer(Relaxed):
             self._store(averages)
         quantized = output.quantized
         if self.copy_gradient:
-            quantized = rules.stand_in(quantized, tokens.vectors)
+            quantized = with_copied_gradient(quantized, tokens.vectors)
         elif self.rotation_trick:
             quantized = with_rotated_gradient(quantized, tokens.vectors)
         return dataclasses.replace(output, quantized=quantized)

@@ -1,4 +1,4 @@
-"""The rotation trick: a gradient that keeps its angle to the vector as it crosses a quantiser."""
+"""The two rules that pass a gradient around a quantiser, in place of a relaxation."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -6,6 +6,12 @@ from jax import Array, lax
 from jax_relax._core import rules
 from jax_relax._core.checks import working_dtype
 from jax_relax._core.compiled import broadcast_spec, compiled
+
+
+@compiled(broadcast_spec)
+def with_copied_gradient(quantized: Array, inputs: Array) -> Array:
+    """Exactly `quantized`, with the derivative of `inputs`."""
+    return rules.stand_in(quantized, inputs)
 
 
 @compiled(broadcast_spec)
