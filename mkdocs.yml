@@ -39,6 +39,8 @@ nav:
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md
       - Flax: flax.md
+      - Quantisers: quantizers.md
+      - Router: router.md
       - Many devices: many-devices.md
   - Reference:
       - Numerical contract: contract.md

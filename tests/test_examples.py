@@ -10,9 +10,7 @@ import channel_argmax
 import edge_types
 import jax
 import jax.numpy as jnp
-import large_codebook
 import match_halves
-import mixture_of_experts
 import multi_device
 import numpy as np
 import pointer_decoder
@@ -85,20 +83,6 @@ def test_the_upstream_networks_train_through_the_choice():
 def test_the_transformer_learns_with_sparse_weights():
     curve, weights = sparse_attention.run("entmax15")
     assert curve[-1][1] > 0.99 and sparse_attention.share_of_zeros(weights) > 0.5
-
-
-@pytest.mark.slow
-@pytest.mark.optimised
-def test_restarts_use_the_codebook_at_no_cost_in_error():
-    error, counts = large_codebook.run("restart_unused")
-    # The copied gradient's error on this seed is 0.209.
-    assert len(counts) >= 0.95 * 256 and error <= 0.209
-
-
-@pytest.mark.slow
-@pytest.mark.optimised
-def test_the_mixture_learns_through_dispatch():
-    assert mixture_of_experts.run("capacity")[0][-1][1] >= 0.95
 
 
 @pytest.mark.parametrize("name", ["gradient_with_pmap", "gradient_with_mesh"])

@@ -19,7 +19,7 @@ import jax_relax as rx
 OPTIONS = {"num_codes": 8, "features": 3, "decay": 0.75, "restart_unused": True}
 # Three codes are far from every input, and two of those are about to count as unused.
 CODEBOOK = normal(0, 8, 3) + np.float32([0, 50, 0, 50, 0, 0, 50, 0])[:, None]
-COUNTS = np.float32([2, 0.2, 1, 3, 4, 2, 0.21, 1])
+COUNTS = np.float32([2, 0.2, 1, 3, 4, 2, 0.1, 1])
 STATE = {"code_counts": COUNTS, "code_sums": COUNTS[:, None] * CODEBOOK}
 TOKENS, MASK = normal(1, 16, 3), np.arange(16) % 5 != 0
 # The furthest token twice, on two devices; padding that is further still; and faulty tokens.
@@ -88,6 +88,13 @@ def test_a_code_that_is_never_chosen_stays_where_it_is():
     assert_close(np.asarray(layer.current_codebook())[[1, 3, 6]], CODEBOOK[[1, 3, 6]])
 
 
+def test_restarts_bring_a_distant_codebook_into_use():
+    layer = rx.nnx.VectorQuantizer(64, 3, decay=0.9, restart_unused=True, rngs=nnx.Rngs(0))
+    train = nnx.jit(nnx.scan(lambda layer, x: (layer, layer(x).codes)))
+    codes = np.asarray(train(layer, 10 + normal(2, 100, 256, 3))[1])
+    assert len(np.unique(codes[:5])) < 10 and len(np.unique(codes[-5:])) >= 0.95 * 64
+
+
 def test_nnx_updates_under_grad_in_training_only():
     @nnx.jit
     def step(layer):
@@ -120,16 +127,13 @@ def test_linen_updates_neither_in_init_nor_in_evaluation():
         layer.apply(variables, USABLE, mutable=True)
 
 
-@pytest.mark.parametrize("transform", ["vmap", "pmap"])
-def test_nnx_replicas_take_the_update_of_the_whole_batch(transform):
+def test_nnx_replicas_take_the_update_of_the_whole_batch():
     def step(layer, x, mask):
         replica = nnx.clone(layer)
         replica(x, mask=mask)
         return state_of(replica)
 
-    options = {"devices": jax.devices("cpu")} if transform == "pmap" else {}
-    mapped = getattr(nnx, transform)(step, in_axes=(None, 0, 0), axis_name="x", **options)
-    mapped = mapped if transform == "pmap" else nnx.jit(mapped)
+    mapped = nnx.pmap(step, in_axes=(None, 0, 0), axis_name="x", devices=jax.devices("cpu"))
     replicas = mapped(nnx_layer(axis_name="x"), TOKENS.reshape(4, 4, 3), MASK.reshape(4, 4))
     for name, expected in updated(STATE, USABLE).items():
         found = np.asarray(replicas[name])

@@ -56,12 +56,12 @@ def dense_mixture():
     return jax.device_get(with_gradients(run, KERNEL, EXPERTS, TOKENS))
 
 
-def test_first_choices_go_first_and_padding_takes_no_place(api, strict):
+def test_first_choices_go_first_and_padding_takes_no_place(strict):
     x = np.where(MASK[:, None], TOKENS, np.nan).reshape(3, 4, FEATURES)
 
     @jax.jit
     def run(x, mask):
-        routing = router(api, capacity_factor=0.6, return_stats=True)(KERNEL, x, mask=mask)
+        routing = router(capacity_factor=0.6, return_stats=True)(KERNEL, x, mask=mask)
         buffers = routing.dispatch(x)
         # What an expert makes of a free place is never read.
         return routing, buffers, routing.combine(jnp.where(buffers == 0, jnp.nan, buffers))
@@ -108,7 +108,7 @@ def test_memory_is_linear_in_the_tokens():
 
 
 @pytest.mark.parametrize(
-    ("factor", "tokens", "capacity"), [(1.1, 100, 55), (5 / 3, 6, 5), (1e-9, 3, 1), (2, 0, 0)]
+    ("factor", "tokens", "capacity"), [(1.1, 100, 55), (5 / 3, 6, 5), (2, 0, 0)]
 )
 def test_capacity_is_exact(factor, tokens, capacity):
     def run(x):

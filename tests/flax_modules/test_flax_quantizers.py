@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from oracles import normal
 
 import jax_relax as rx
+from jax_relax._layers.quantizers.codes import perplexity
 
 TOKENS, COTANGENT = normal(0, 8, 4), normal(1, 8, 4)
 CODEBOOKS = normal(2, 3, 5, 4) * np.float32([1, 0.5, 0.25])[:, None, None]
@@ -127,8 +128,8 @@ def test_each_residual_codebook_starts_with_rows_of_unit_length():
 
 
 def test_unused_codes_do_not_trip_debug_nans():
-    with jax.debug_nans(True), jax.disable_jit():
-        assert rx.nnx.ScalarQuantizer((2,))(np.ones((2, 1), np.float32)).perplexity == 1
+    with jax.debug_nans(True):
+        assert perplexity(np.int32([2, 0]), np.float32) == 1
 
 
 def test_decode():
