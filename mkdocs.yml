@@ -41,6 +41,8 @@ nav:
       - Revive a gradient: relax.md
       - Unbiased gradients: expectation.md
       - Flax: flax.md
+      - Quantisers: quantizers.md
+      - Router: router.md
       - Many devices: many-devices.md
   - Reference:
       - Numerical contract: contract.md

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 _NEW_NAMES = {
+    "_layers.quantizer": "_layers.quantizers.vector",
     "_selection.concrete": "_losses.densities",
     "_selection.losses": "_losses.fenchel_young",
     "_transforms.diagnosis.blockers": "_transforms.diagnose.blockers",

@@ -40,7 +40,7 @@ def test_a_report_still_prints(released):
 
 
 def test_a_moved_module_is_found_before_the_library_is_imported():
-    code = r"import pickle; pickle.loads(b'cjax_relax._selection.losses\nentmax_loss\n.')"
+    code = r"import pickle; pickle.loads(b'cjax_relax._losses.fenchel_young\nentmax_loss\n.')"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
