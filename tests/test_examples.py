@@ -10,7 +10,9 @@ import channel_argmax
 import edge_types
 import jax
 import jax.numpy as jnp
+import large_codebook
 import match_halves
+import mixture_of_experts
 import multi_device
 import numpy as np
 import pointer_decoder
@@ -77,6 +79,14 @@ def test_orders_matchings_and_paths_train():
     assert match_halves.run("rx.match")[-1][1] >= 0.9
     (_, untrained), *_, (_, trained) = shortest_path.run("imle", steps=100)
     assert untrained < 0.1 and trained > 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_restarts_use_the_codes_and_a_capacity_keeps_the_accuracy():
+    error, counts = large_codebook.run("restart_unused")
+    assert error <= 0.21 and len(counts) >= 0.95 * 256
+    assert mixture_of_experts.run("capacity")[0][-1][1] >= 0.95
 
 
 @pytest.mark.slow
