@@ -1,11 +1,11 @@
-"""Measures each estimator's bias, variance and cost against an exactly enumerated gradient.
+"""Measures each estimator's bias and standard deviation with `rx.compare_methods`, or its cost.
 
-The loss is a random quadratic in the one-hot samples of three independent 8-class variables, so
-its expectation is a sum over 512 outcomes. Bias and spread are relative to the true gradient's
-norm, and averaged over ten such problems.
+Each loss is a random function of the one-hot samples of three 8-class variables, so its true
+gradient is a sum over 512 outcomes. The figures are means over five such problems.
 """
 
 import argparse
+import collections
 import functools
 import itertools
 
@@ -16,80 +16,77 @@ from timing import Jax, race
 
 import jax_relax as rx
 
-VARIABLES, CLASSES, PROBLEMS = 3, 8, 10
-OUTCOMES = np.eye(CLASSES)[list(itertools.product(range(CLASSES), repeat=VARIABLES))]
+VARIABLES, CLASSES, PROBLEMS = 3, 8, 5
 METHODS = {
-    "softmax": rx.Softmax(),
-    "sparsemax": rx.Sparsemax(),
-    "entmax15": rx.Entmax(),
-    "perturbed": rx.Perturbed(),
     "gumbel_softmax": rx.Gumbel(),
     "Gumbel(Sparsemax())": rx.Gumbel(rx.Sparsemax()),
     "gumbel_rao": rx.GumbelRao(),
     "categorical": rx.Categorical(),
     "reinmax": rx.ReinMax(),
+    "softmax": rx.Softmax(),
+    "sparsemax": rx.Sparsemax(),
+    "entmax15": rx.Entmax(),
+    "perturbed": rx.Perturbed(),
 }
 TEMPERATURES = (1.0, 0.3)
+CURVES = {"Quadratic": jnp.square, "Cosine": jnp.cos}
 
 
-def make_problem(seed):
+def compare(curve, seed, draws):
     rng, size = np.random.default_rng(seed), VARIABLES * CLASSES
     shapes = (VARIABLES, CLASSES), (size, size), (size,)
-    return [np.float32(rng.standard_normal(shape)) for shape in shapes]
+    logits, matrix, target = (np.float32(rng.standard_normal(shape)) for shape in shapes)
+
+    def loss(sample):
+        return jnp.mean(curve(jnp.matmul(sample.ravel(), matrix, precision="highest") - target))
+
+    options = {"methods": METHODS.values(), "temperatures": TEMPERATURES, "num_samples": draws}
+    return rx.compare_methods(loss, logits, key=jax.random.key(seed), **options)
 
 
-def quadratic(choice, matrix, target):
-    flat = choice.reshape(*choice.shape[:-2], -1)
-    return jnp.mean((jnp.matmul(flat, matrix, precision="highest") - target) ** 2, axis=-1)
+def print_errors(draws):
+    names, found = {m: name for name, m in METHODS.items()}, collections.defaultdict(list)
+    for title, curve in CURVES.items():
+        for seed in range(PROBLEMS):
+            for row in compare(curve, seed, draws).rows:
+                found[names.get(row.method, row.method), row.temperature, title].append(row)
+
+    columns = [f"{title}: bias | std | cosine" for title in CURVES]
+    print(f"| Method | Temperature | {' | '.join(columns)} |\n|{'---|' * (3 * len(columns) + 2)}")
+    for name, temperature in [("expectation", None), *itertools.product(METHODS, TEMPERATURES)]:
+        cells = [cells_of(found[name, temperature, title]) for title in CURVES]
+        print(f"| `{name}` | {temperature or ''} | {' | '.join(cells)} |")
 
 
-@jax.jit
-@jax.grad
-def true_gradient(logits, *coefficients):
-    probability = jnp.exp(jnp.sum(OUTCOMES * jax.nn.log_softmax(logits), axis=(1, 2)))
-    return jnp.sum(probability * quadratic(OUTCOMES, *coefficients))
+def cells_of(rows):
+    figures = [(row.bias, row.bias_error**2, row.std, row.cosine) for row in rows]
+    bias, variance, std, cosine = np.mean(figures, axis=0)
+    return f"{bias:.2f} ± {np.sqrt(variance / len(rows)):.2f} | {std:.1f} | {cosine:.2f}"
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def bias_and_spread(method, draws, temperature, key, logits, *coefficients):
-    def loss(logits):
-        choice = rx.one_hot(logits, method=method, temperature=temperature, key=key)
-        return quadratic(choice, *coefficients).sum()
-
-    estimates = jax.grad(loss)(jnp.broadcast_to(logits, (draws, *logits.shape)))
-    truth = true_gradient(logits, *coefficients)
-    errors = jnp.linalg.norm(estimates.mean(axis=0) - truth), jnp.sqrt(estimates.var(axis=0).sum())
-    return jnp.stack(errors) / jnp.linalg.norm(truth)
-
-
-def relative_costs():
+def print_costs():
     """The time of a value and gradient at 256 x 1,024, over that of `"softmax"`."""
     key = jax.random.key(0)
-    rivals = {
+    entrants = {
         name: Jax(functools.partial(rx.one_hot, method=method, key=key), mass_only=True)
         for name, method in METHODS.items()
     }
     logits, cotangent = jax.random.normal(key, (2, 256, 1024))
-    times = race(rivals, [logits], cotangent)
-    return {name: result["ms"] / times["softmax"]["ms"] for name, result in times.items()}
+    times = race(entrants, [logits], cotangent)
+    print("| Method | Cost |\n|---|---|")
+    for name, result in times.items():
+        print(f"| `{name}` | {result['ms'] / times['softmax']['ms']:.1f} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=20_000)
-    draws, costs = parser.parse_args().draws, relative_costs()
-    columns = [f"{what} at {t:g}" for t in TEMPERATURES for what in ("Bias", "Spread")]
-    print(f"| Method | {' | '.join(columns)} | Cost |\n|{'---|' * (len(columns) + 2)}")
-    for name, method in METHODS.items():
-        errors = [
-            [
-                bias_and_spread(method, draws, t, jax.random.key(seed), *make_problem(seed))
-                for seed in range(PROBLEMS)
-            ]
-            for t in TEMPERATURES
-        ]
-        cells = " | ".join(f"{error:.2f}" for error in np.mean(errors, axis=1).ravel())
-        print(f"| `{name}` | {cells} | {costs[name]:.1f} |", flush=True)
+    parser.add_argument("--costs", action="store_true", help="time the methods instead")
+    args = parser.parse_args()
+    if args.costs:
+        print_costs()
+    else:
+        print_errors(args.draws)
 
 
 if __name__ == "__main__":

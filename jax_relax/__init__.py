@@ -39,6 +39,7 @@ from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparse
 from jax_relax._selection.switch import switch
 from jax_relax._selection.take import take
 from jax_relax._selection.top_k import gather_top_k, k_hot
+from jax_relax._transforms.compare_methods import compare_methods
 from jax_relax._transforms.custom_gradient import custom_gradient
 from jax_relax._transforms.diagnose import diagnose
 from jax_relax._transforms.relax import relax
@@ -58,6 +59,7 @@ __all__ = [
     "argmax",
     "argmin",
     "ceil",
+    "compare_methods",
     "custom_gradient",
     "diagnose",
     "digitize",
