@@ -25,10 +25,14 @@ from checking import assert_close
 import jax_relax as rx
 
 EXAMPLES = sorted(Path(pointer_decoder.__file__).parent.glob("*.py"))
+# Two are not scripts. The third downloads a model, so test_hard_prompt.py gives it a tiny one.
+NOT_RUN = ("common", "gpt2", "hard_prompt")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [p for p in EXAMPLES if p.stem != "common"], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", [p for p in EXAMPLES if p.stem not in NOT_RUN], ids=lambda p: p.stem
+)
 def test_runs_for_a_few_steps(path, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(path), "--steps", "2", "--plots", str(tmp_path)])
     runpy.run_path(str(path), run_name="__main__")

@@ -69,7 +69,7 @@ def by_formula(method, temperature, sample):
 
 @pytest.fixture(scope="module")
 def report():
-    return rx.compare_methods(cubic, LOGITS, key=KEY, temperatures=(0.5, 2), num_samples=50_000)
+    return rx.compare_methods(cubic, LOGITS, key=KEY, temperatures=(0.5, 2), num_samples=20_000)
 
 
 def test_every_sampling_method_is_measured_at_each_temperature(report):
@@ -140,21 +140,21 @@ def test_masks_and_a_tuple_axis_in_half_precision(strict):
 
 
 def test_the_truth_is_estimated_for_a_batch():
-    logits = np.tile(LOGITS, (10, 1, 1))
-    report = compare(lambda x: 1e3 + jax.vmap(cubic)(x).sum(), logits, methods=["categorical"])
+    logits, options = np.tile(LOGITS, (6, 1, 1)), {"methods": ["categorical"], "num_samples": 5000}
+    report = compare(lambda x: 1e3 + jax.vmap(cubic)(x).sum(), logits, **options)
     truth, (samples, chances) = true_gradient(cubic, LOGITS), zip(*outcomes(LOGITS), strict=True)
     estimates = [by_formula("categorical", 1, sample) for sample in samples]
     bias, std, cosine = exact_figures(estimates, chances, truth)
     unbiased, row = report.rows
     assert report.num_outcomes is None and "estimated" in str(report)
-    assert np.linalg.norm(report.true_gradient - truth) < 0.05 * np.sqrt(10) * np.linalg.norm(truth)
+    assert np.linalg.norm(report.true_gradient - truth) < 0.05 * np.sqrt(6) * np.linalg.norm(truth)
     assert unbiased.bias < 3 * unbiased.bias_error
     assert abs(row.bias - bias) < 4 * row.bias_error < 0.1
     assert_close((row.std, row.cosine), (std, cosine), 0.03)
 
 
 def test_logits_too_large_to_hold_many_samples():
-    costs, logits = np.float32([1, 0, 3]), np.full(70_000, -np.inf, np.float32)
+    costs, logits = np.float32([1, 0, 3]), np.full(300_000, -np.inf, np.float32)
     logits[:3] = LOGITS[0]
     sizes = []
 
@@ -166,9 +166,10 @@ def test_logits_too_large_to_hold_many_samples():
         like = jax.ShapeDtypeStruct((3,), sample.dtype)
         return jax.pure_callback(note_size, like, sample[:3], vmap_method="expand_dims") @ costs
 
-    report = compare(loss, logits, num_samples=200)
+    report = compare(loss, logits, num_samples=10)
     assert_close(report.true_gradient[:3], true_gradient(lambda x: x[0] @ costs, LOGITS[:1])[0])
-    assert max(sizes) * logits.size <= 2**20 and sum(sizes) >= 4 * 200
+    assert report.rows[0].std > 0 and report.rows[0].cosine > 0.8
+    assert max(sizes) * logits.size <= 2**20 and sum(sizes) >= 4 * 10
 
 
 @pytest.mark.parametrize("count", [10, 1001, 100_000])

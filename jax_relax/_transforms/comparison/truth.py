@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_relax._core.axes import ClassAxes
 from jax_relax._transforms.comparison import estimates
 from jax_relax._transforms.comparison.problem import Problem
 
@@ -31,9 +32,12 @@ class Truth(NamedTuple):
 def true_gradient(problem: Problem, key: Array, count: int) -> Truth:
     """Enumerates, unless that takes more evaluations of the loss than `count` estimates do."""
     limit = np.clip(count * _SAMPLES_PER_ESTIMATE, _ALWAYS_ENUMERATED, _NEVER_ENUMERATED)
-    probabilities = np.asarray(_as_rows(problem, problem.probabilities), np.float64)
-    if np.prod(np.count_nonzero(probabilities, axis=1).clip(1), dtype=float) <= limit:
-        truth = _enumerated(problem, probabilities, count)
+    probabilities = np.asarray(problem.probabilities, np.float64).ravel()
+    rows = _positions(problem.axes)
+    # A fully masked row has no choice to make, and stays zero.
+    choices = [row[probabilities[row] > 0] for row in rows if probabilities[row].any()]
+    if np.prod([len(positions) for positions in choices], dtype=float) <= limit:
+        truth = _enumerated(problem, probabilities, choices, count)
     else:
         found = estimates.by_score_function(problem, key, count, _SAMPLES_PER_ESTIMATE)
         truth = Truth(found.group_means, None)
@@ -45,64 +49,58 @@ def true_gradient(problem: Problem, key: Array, count: int) -> Truth:
     return truth
 
 
-def _enumerated(problem: Problem, probabilities: np.ndarray, count: int) -> Truth:
-    """The sum over the outcomes `d` of `P(d) * loss(d) * (d - probabilities)`."""
-    # A row with one possible class, or none, is the same in every outcome and has no gradient.
-    rows = np.flatnonzero(np.count_nonzero(probabilities, axis=1) > 1)
-    supports = [np.flatnonzero(probabilities[row]) for row in rows]
-    marginals = [p[p > 0] / p.sum() for p in probabilities[rows]]
+def _enumerated(
+    problem: Problem, probabilities: np.ndarray, choices: list[np.ndarray], count: int
+) -> Truth:
+    """The sum over the outcomes `d` of `P(d) * loss(d) * (d - probabilities)`.
+
+    `choices` has, for each row, the flat positions of the classes that it can take.
+    """
+    uncertain = [positions for positions in choices if len(positions) > 1]
+    marginals = [probabilities[row] / probabilities[row].sum() for row in uncertain]
     joint = functools.reduce(np.multiply.outer, marginals, np.ones(()))
-    losses = _every_loss(problem, rows, supports).reshape(joint.shape)
+    losses = _every_loss(problem, choices).reshape(joint.shape)
     centred, magnitudes = joint * (losses - np.sum(joint * losses)), joint * np.abs(losses)
 
-    gradient, scale = np.zeros((2, *probabilities.shape))
-    for axis, (row, support, p) in enumerate(zip(rows, supports, marginals, strict=True)):
+    gradient, scale, undrawn = np.zeros((3, probabilities.size))
+    for axis, (row, p) in enumerate(zip(uncertain, marginals, strict=True)):
         others = tuple(a for a in range(joint.ndim) if a != axis)
         by_class, magnitude = centred.sum(others), magnitudes.sum(others)
-        gradient[row, support] = by_class - p * by_class.sum()
-        scale[row, support] = magnitude * (1 - p) + (magnitude.sum() - magnitude) * p
+        gradient[row] = by_class - p * by_class.sum()
+        scale[row] = magnitude * (1 - p) + (magnitude.sum() - magnitude) * p
+        rare = row[np.argsort(p)][np.sort(p).cumsum() * count < _FEW_DRAWS]
+        undrawn[rare] = gradient[rare]
 
     rounding = _ROUNDING_ULPS * np.finfo(problem.logits.dtype).eps * np.linalg.norm(scale)
-    undrawn = np.linalg.norm(gradient[_is_rare(probabilities, count)])
-    positions = _as_rows(problem, jnp.arange(gradient.size).reshape(problem.logits.shape))
-    in_order = gradient.ravel()[np.argsort(np.ravel(positions))]
-    return Truth(in_order[None], joint.size, float(rounding), float(undrawn))
+    return Truth(gradient[None], joint.size, float(rounding), float(np.linalg.norm(undrawn)))
 
 
-def _every_loss(problem: Problem, rows: np.ndarray, supports: list[np.ndarray]) -> np.ndarray:
-    """The loss at each way to give these rows a class from their supports, the last row fastest."""
-    total = math.prod(map(len, supports))
+def _every_loss(problem: Problem, choices: list[np.ndarray]) -> np.ndarray:
+    """The loss at each way to take one flat position from each array, the last one fastest."""
+    total = math.prod(map(len, choices))
     size, losses = min(total, problem.batch_size), []
     for start in range(0, total, size):
         numbers = np.arange(start, start + size)
-        classes = np.empty((size, len(rows)), np.int32)
-        for column, support in reversed(list(enumerate(supports))):
-            numbers, digit = np.divmod(numbers, len(support))
-            classes[:, column] = support[digit]
-        losses.append(np.asarray(_losses_at(problem, rows, classes), np.float64))
+        chosen = np.empty((size, len(choices)), np.int32)
+        for column, positions in reversed(list(enumerate(choices))):
+            numbers, digit = np.divmod(numbers, len(positions))
+            chosen[:, column] = positions[digit]
+        losses.append(np.asarray(_losses_at(problem, chosen), np.float64))
     return np.concatenate(losses)[:total]
 
 
 @jax.jit
-def _losses_at(problem: Problem, rows: Array, classes: Array) -> Array:
-    axes, certain = problem.axes, _as_rows(problem, problem.probabilities)
+def _losses_at(problem: Problem, chosen: Array) -> Array:
+    def loss(positions: Array) -> Array:
+        sample = jnp.zeros(problem.logits.size, bool).at[positions].set(True)
+        return problem.evaluate(sample.reshape(problem.logits.shape))
 
-    def loss(classes: Array) -> Array:
-        chosen = jax.nn.one_hot(classes, axes.num_classes, dtype=certain.dtype)
-        sample = certain.at[rows].set(chosen).reshape(*axes.batch_shape, axes.num_classes)
-        return problem.evaluate(axes.split(jnp.moveaxis(sample, -1, axes.axis)))
-
-    return jax.vmap(loss)(classes)
+    return jax.vmap(loss)(chosen)
 
 
-def _as_rows(problem: Problem, x: Array) -> Array:
-    """An array of the logits' shape, as `[rows, classes]`."""
-    axes = problem.axes
-    return jnp.moveaxis(axes.merge(x), axes.axis, -1).reshape(-1, axes.num_classes)
-
-
-def _is_rare(probabilities: np.ndarray, count: int) -> np.ndarray:
-    """Marks each row's least likely classes, as far as `count` samples may miss them all."""
-    order = np.argsort(probabilities, axis=1)
-    cumulative = np.take_along_axis(probabilities, order, axis=1).cumsum(axis=1)
-    return np.take_along_axis(cumulative * count < _FEW_DRAWS, np.argsort(order, axis=1), axis=1)
+def _positions(axes: ClassAxes) -> np.ndarray:
+    """Each logit's flat position, as `[rows, classes]`."""
+    positions = np.arange(math.prod(axes.shape)).reshape(axes.shape)
+    return np.moveaxis(positions, axes.axes, range(-len(axes.axes), 0)).reshape(
+        -1, axes.num_classes
+    )
