@@ -29,7 +29,7 @@ METHODS = {
     "perturbed": rx.Perturbed(),
 }
 TEMPERATURES = (1.0, 0.3)
-CURVES = {"Quadratic": jnp.square, "Cosine": jnp.cos}
+CURVES = {"Square": jnp.square, "Cosine": jnp.cos}
 
 
 def compare(curve, seed, draws):

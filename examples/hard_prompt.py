@@ -1,4 +1,4 @@
-"""Learn 8 tokens after which distilgpt2 is likely to say a given sentence.
+"""Learn 8 tokens after which distilgpt2 is more likely to say a given sentence.
 
 The model is frozen, and sees only real tokens, out of 50,257. `rx.gather` learns a logit for each
 of them. `rx.lookup` learns a vector and takes the nearest token, so its scores are squared

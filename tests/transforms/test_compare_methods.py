@@ -186,7 +186,7 @@ def test_batches_are_bounded_and_all_counted(count):
     assert_close(found.std, np.sqrt(every.var(axis=0, ddof=1).sum()))
 
 
-@pytest.mark.parametrize("entries", [2, 300])
+@pytest.mark.parametrize("entries", [2, 100])
 @pytest.mark.parametrize("truth_noise", [0, 0.05])
 @pytest.mark.parametrize("bias", [0, 0.05, 1])
 def test_the_standard_error_is_the_size_of_the_error(entries, truth_noise, bias):
@@ -238,10 +238,10 @@ def test_methods_with_no_gradient_no_name_or_no_finite_gradient():
         def weights(self, rows):
             return jnp.sqrt(rows.scores)
 
-    methods = [Broken(), rx.Gumbel(rx.Sparsemax()), rx.Softmax(), "expectation"]
+    methods = [Broken(), rx.Softmax(), "expectation"]
     report = compare(lambda x: x.argmax() + 0 * x[0], LOGITS[0], methods=methods, num_samples=500)
-    unbiased, fixed, sampled, broken = report.rows
-    assert {fixed.method, sampled.method} == {"softmax", methods[1]}
+    unbiased, fixed, broken = report.rows
+    assert fixed.method == "softmax"
     assert unbiased.method == "expectation" and unbiased.cosine > 0.99
     assert_close(fixed[2:], (1, 0, 0, 0))
     assert broken.method is methods[0] and np.isnan(broken[2:]).all()

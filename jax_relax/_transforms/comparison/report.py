@@ -63,7 +63,8 @@ class Comparison:
 def _cells(row: Row) -> tuple[str, ...]:
     temperature = "-" if row.temperature is None else f"{row.temperature:g}"
     figures = map(_figure, (row.bias, row.bias_error, row.std))
-    return str(row.method), temperature, *figures, f"{row.cosine:.3f}"
+    on_one_line = " ".join(str(row.method).split())
+    return on_one_line, temperature, *figures, f"{row.cosine:.3f}"
 
 
 def _figure(x: float) -> str:

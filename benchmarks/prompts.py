@@ -1,0 +1,73 @@
+"""Searches for the prompt of `examples/hard_prompt.py` with each method, on three seeds.
+
+It prints the best loss per token of any prompt that a search met. It downloads distilgpt2.
+"""
+
+import argparse
+import functools
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+import gpt2
+import hard_prompt
+from training import METHODS, leave_one_out
+
+STEPS = 150
+
+
+def with_score_function(weights, sentence, key, steps, learning_rate):
+    table = weights["wte.weight"]
+
+    def loss(logits, key):
+        samples = jax.random.categorical(key, logits, shape=(4, len(logits)))
+        losses = jax.vmap(lambda x: hard_prompt.sentence_loss(weights, table[x], sentence))(samples)
+        each = jax.nn.log_softmax(logits)[jnp.arange(len(logits)), samples]
+        objective = leave_one_out(losses, each.sum(axis=-1))
+        # The value is the best sample's, and the gradient that of the objective.
+        return losses.min() + objective - jax.lax.stop_gradient(objective), samples[losses.argmin()]
+
+    logits = jnp.zeros((hard_prompt.PROMPT_LENGTH, len(table)))
+    return hard_prompt.search(loss, logits, key, steps, learning_rate)
+
+
+def searches():
+    yield "random search", hard_prompt.random_search
+    for rate in (0.1, 0.3):
+        for name in METHODS:
+            gather = functools.partial(hard_prompt.with_gather, method=name, learning_rate=rate)
+            yield f"{name}, rate {rate}", gather
+        yield (
+            f"expectation, rate {rate}",
+            functools.partial(with_score_function, learning_rate=rate),
+        )
+    for temperature in (1, 3, None, 100):
+        lookup = functools.partial(hard_prompt.with_lookup, temperature=temperature)
+        yield f"lookup, temperature {temperature or 'fitted'}", lookup
+
+
+def main():
+    every = dict(searches())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=every, default=list(every), metavar="ROW")
+    names = parser.parse_args().only
+    weights, tokenizer = gpt2.load()
+    sentence = np.array(tokenizer.encode(hard_prompt.SENTENCE).ids)
+    keys = jax.vmap(jax.random.key)(np.arange(3))
+    print("| Search | First loss | Best loss | Each seed |\n|---|---|---|---|")
+    for name in names:
+        run = jax.vmap(functools.partial(every[name], steps=STEPS), (None, None, 0))
+        best = np.asarray(jax.jit(run)(weights, sentence, keys)[1])
+        each = ", ".join(f"{loss:.2f}" for loss in best[:, -1])
+        print(
+            f"| {name} | {best[:, 0].mean():.2f} | {best[:, -1].mean():.2f} | {each} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
