@@ -16,9 +16,18 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import gpt2
 import hard_prompt
-from training import METHODS, leave_one_out
+from training import leave_one_out
 
 STEPS = 150
+METHODS_AND_RATES = [
+    ("softmax", 0.1),
+    ("softmax", 0.3),
+    ("entmax15", 0.1),
+    ("gumbel_softmax", 0.3),
+    ("gumbel_rao", 0.3),
+    ("categorical", 0.3),
+    ("reinmax", 0.3),
+]
 
 
 def with_score_function(weights, sentence, key, steps, learning_rate):
@@ -38,14 +47,10 @@ def with_score_function(weights, sentence, key, steps, learning_rate):
 
 def searches():
     yield "random search", hard_prompt.random_search
-    for rate in (0.1, 0.3):
-        for name in METHODS:
-            gather = functools.partial(hard_prompt.with_gather, method=name, learning_rate=rate)
-            yield f"{name}, rate {rate}", gather
-        yield (
-            f"expectation, rate {rate}",
-            functools.partial(with_score_function, learning_rate=rate),
-        )
+    for name, rate in METHODS_AND_RATES:
+        gather = functools.partial(hard_prompt.with_gather, method=name, learning_rate=rate)
+        yield f"{name}, rate {rate}", gather
+    yield "expectation, rate 0.3", functools.partial(with_score_function, learning_rate=0.3)
     for temperature in (1, 3, None, 100):
         lookup = functools.partial(hard_prompt.with_lookup, temperature=temperature)
         yield f"lookup, temperature {temperature or 'fitted'}", lookup

@@ -57,8 +57,8 @@ def lookup(
         chunk_size: How many queries to score at once. It trades memory for speed and never
             changes the samples. By default it follows from `N`, and is larger on an accelerator.
         method: As in `one_hot`.
-        temperature: As in `one_hot`, against scores of shape `[*queries, N]`. Start near the gap
-            between a query's two best scores; far below it, almost no gradient is left.
+        temperature: As in `one_hot`, against scores of shape `[*queries, N]`. Start at the gap
+            between a query's two best scores, or above; far below it, almost no gradient is left.
         where: As in `one_hot`; of shape `[N]`, or of the scores' rank.
         hard: If False, return the weighted mean of the values.
         key: As in `one_hot`.
