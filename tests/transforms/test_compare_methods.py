@@ -69,7 +69,7 @@ def by_formula(method, temperature, sample):
 
 @pytest.fixture(scope="module")
 def report():
-    return rx.compare_methods(cubic, LOGITS, key=KEY, temperatures=(0.5, 2), num_samples=20_000)
+    return rx.compare_methods(cubic, LOGITS, key=KEY, temperatures=(0.5, 2))
 
 
 def test_every_sampling_method_is_measured_at_each_temperature(report):
