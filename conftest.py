@@ -82,7 +82,9 @@ def _half(items, half):
     """
     kept = set()
     for name, cases in _by_test(items).items():
-        is_shared = len(cases) >= 4 and not re.match(r"tests/(transforms|test_examples)", name)
+        is_shared = len(cases) >= 4 and not re.match(
+            r"tests/(transforms|test_examples|test_hard_prompt)", name
+        )
         for position, item in enumerate(cases):
             is_mine = zlib.crc32(f"{name}{position}".encode()) // 7 % 2 == half
             if is_mine or not is_shared or "gpu_form" in item.name or _is_always_run(item):

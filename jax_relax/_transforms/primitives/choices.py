@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core import rules
-from jax_relax._core.reductions import class_ids
+from jax_relax._core.reductions import any_in_batch, class_ids
 from jax_relax._methods.softmax import Softmax
 from jax_relax._order.rank import rank
+from jax_relax._selection.argmax import argmax as fast_argmax
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._transforms.primitives.axes import AxisMap, laid_out_from, relaid
 from jax_relax._transforms.primitives.discrete import (
@@ -54,11 +55,23 @@ def argmax(step: Step) -> Discrete:
             chosen += _towards_impossible(chosen, relaid(p, probabilities[1], x.ndim), axis)
         return jnp.moveaxis(chosen, axis, -1)
 
-    operands = [scores, probabilities[0]] if probabilities else [scores]
-    fix = _ARGMAX.format("scores" if is_max else "-scores", step.name)
-    return Discrete(
-        step.name, fix, True, ("argmax",), Choice(operands, scores.shape[axis], weights)
+    def index(x: Array) -> Array:
+        found, dtype = fast_argmax(x if is_max else -x, axis), step.outputs[0].aval.dtype
+        is_nan = jnp.isnan(found)
+
+        def with_nan() -> Array:
+            return jnp.where(is_nan, jnp.argmax(jnp.isnan(x), axis).astype(found.dtype), found)
+
+        return lax.cond(any_in_batch(is_nan), with_nan, lambda: found).astype(dtype)
+
+    operands, classes = (
+        [scores, probabilities[0]] if probabilities else [scores],
+        scores.shape[axis],
     )
+    is_float = scores.is_inexact and classes <= 2**24
+    revival = Choice(operands, classes, weights, index=index if is_float else None)
+    fix = _ARGMAX.format("scores" if is_max else "-scores", step.name)
+    return Discrete(step.name, fix, True, ("argmax",), revival)
 
 
 def top_k(step: Step) -> Discrete:

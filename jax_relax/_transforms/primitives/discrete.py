@@ -50,6 +50,7 @@ class Choice:
         labels: The outputs that hold the choice. Each has None if it is the index itself, or else
             the array that the index picks from, along `axis`.
         axis: The axis of the labels that holds the classes.
+        index: Maps the scores to the output, sharing its passes over them with `weights`.
     """
 
     operands: list[Value]
@@ -57,6 +58,7 @@ class Choice:
     weights: Callable[..., Array | Sorted]
     labels: dict[int, Value | None] = dataclasses.field(default_factory=lambda: {0: None})
     axis: int = 0
+    index: Callable[[Array], Array] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

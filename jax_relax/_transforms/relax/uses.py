@@ -79,6 +79,9 @@ class Chosen(Source):
         weights, shadows = self._weights(scope), {}
         for output, fact in self.facts.items():
             outcomes = None
+            if self.choice.index:
+                scores = lax.stop_gradient(scope.as_float(self.operands[0]))
+                scope.arrays[output] = self.choice.index(scores)
             if fact.terms[0].table is None:
                 outcomes = self._labels(scope, output)
                 # Read in the order that the shadow has, so that XLA sorts once.
