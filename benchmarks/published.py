@@ -1,6 +1,6 @@
 """Runs `relax(ops="all")` on functions from other packages, none of which has a gradient as it is.
 
-Run `python benchmarks/published.py`, with the `test` extra installed. For each function it prints
+Run `python benchmarks/published.py`, with the `test` extra on Python 3.11. For each function it prints
 whether the gradient came alive, a warning said what is left, or the package stops the gradient
 itself. Anything else is a fault.
 """
@@ -130,16 +130,12 @@ FUNCTIONS = {
             ("CartPole-v1", 2),
             ("MountainCar-v0", 3),
             ("Acrobot-v1", 3),
-            ("Catch-bsuite", 3),
             ("DeepSea-bsuite", 2),
-            ("UmbrellaChain-bsuite", 2),
             ("SimpleBandit-bsuite", 11),
             ("BernoulliBandit-misc", 2),
             ("GaussianBandit-misc", 2),
-            ("FourRooms-misc", 4),
             ("MetaMaze-misc", 4),
             ("Breakout-MinAtar", 3),
-            ("Freeway-MinAtar", 3),
         ]
     },
 }

@@ -3,6 +3,8 @@
 The model is frozen, and sees only real tokens, out of 50,257. `rx.gather` learns a logit for each
 of them. `rx.lookup` learns a vector and takes the nearest token, so its scores are squared
 distances, and its temperature must be fitted to their scale.
+
+It needs `pip install ".[prompt]"`, and downloads the model.
 """
 
 import common
