@@ -1,5 +1,7 @@
 """Differentiable argmax, one-hot, gather, gates, rounding, sorting and solvers for JAX."""
 
+from importlib import import_module as _import_module
+
 from jax_relax import _moved as _moved
 from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows
@@ -107,3 +109,10 @@ __all__ = [
     "through_solver",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the Flax modules on first use, since Flax is slow to import."""
+    if name in ("nnx", "linen"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,8 @@ import ast
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,11 @@ def test_everything_public_is_meant_and_documented(module):
     for name in module.__all__:
         assert ">>>" in getattr(module, name).__doc__, name
         assert f".{name}\n" in reference, name
+
+
+def test_flax_is_imported_only_when_its_modules_are_first_used():
+    code = "import sys, jax_relax as rx; assert 'flax' not in sys.modules; rx.nnx.Gate"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_the_version_is_the_cited_one():

@@ -19,7 +19,10 @@ _COMPARISON = (
     "or rx.switch(logits, branches) for a choice of branch"
 )
 _EQUALITY = "rx.one_hot(scores) for scores == scores.max(), or rx.less(abs(a - b), tolerance)"
-_BERNOULLI = "rx.gate(logits, method='gumbel_softmax', key=key), which takes log-odds"
+_BERNOULLI = (
+    "rx.gate(logits, method='gumbel_softmax', key=key), which takes log-odds, or rx.expectation "
+    "for an unbiased gradient"
+)
 _STEP = "rx.gate(x), which is x > 0"
 _BINS = "rx.digitize(x, edges), which is jnp.searchsorted(edges, x, side='right')"
 _ROUND = "rx.round(x), or rx.quantize(x, step, low, high) for a grid with a learned step"

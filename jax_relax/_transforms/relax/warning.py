@@ -60,10 +60,10 @@ def warn_if_differentiated(planner: Planner, plan: Plan, names: dict[Value, str]
 
 
 def _message(planner: Planner, plan: Plan, found: list[Leftover], names: dict[Value, str]) -> str:
-    by_line: dict[str, Leftover] = {}
+    by_line: dict[tuple[str, str], Leftover] = {}
     for leftover in found:
         blamed = seal_around(leftover.step) or leftover.step
-        by_line.setdefault(str(blamed.place), leftover)
+        by_line.setdefault((str(blamed.place), describe(blamed).operation), leftover)
     losers = [name for value, name in names.items() if any(value in e.inputs for e in found)]
     more = f" and {len(losers) - _MAX_LISTED} more" if len(losers) > _MAX_LISTED else ""
     listed = ", ".join(losers[:_MAX_LISTED]) + more
