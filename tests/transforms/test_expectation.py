@@ -292,6 +292,14 @@ def inverse_cdf(key, s):
     return table(jnp.sum(jax.random.uniform(key) > jnp.cumsum(softmax(s))))
 
 
+def metropolis(key, s):
+    return jnp.where(jnp.log(jax.random.uniform(key)) < -s @ s, s[0] + 3, s @ s)
+
+
+def hardened(key, s):
+    return table(jnp.argmax(softmax(s + jax.random.gumbel(key, (3,)))))
+
+
 def in_while(key, s):
     def step(n):
         return n + categorical(jax.random.fold_in(key, n), s) + 1
@@ -322,7 +330,9 @@ def another_key(key, s):
         (binomial, "random.", "not known"),
         (geometric, "random.", "not known"),
         (probit, "random.", "not known"),
-        (inverse_cdf, "random.", "whole batch"),
+        (inverse_cdf, "random.", "several of its entries.*categorical"),
+        (metropolis, "random.", "not known"),
+        (hardened, "random.", "not known"),
         (in_while, "categorical", "while_loop"),
         (shared_by_batch, "categorical", "whole batch"),
         (shared_by_loop, "categorical", "every step"),

@@ -305,6 +305,7 @@ PIECEWISE = {
     "a branch": lambda x, u: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
     "fractions": lambda x, u: x - jnp.floor(x) + u % 1 + (u - 2 * jnp.round(u / 2)),
     "interp": lambda x, u: jnp.interp(x, jnp.sort(u[0]), u[1]),
+    "interp of a number": lambda x, u: jnp.interp(x[0, 0], jnp.arange(5.0) - 2, u[1]),
     "map_coordinates": lambda x, u: map_coordinates(u, [abs(x), 2 * abs(x)], order=1),
     "a spline": spline,
     "sorted values": lambda x, u: jnp.sort(x) + lax.top_k(u, 1)[0] + jnp.median(x),

@@ -39,12 +39,16 @@ def test_or_else_there_is_one_warning(name):
     assert result == "warned" and "while_loop" in message
 
 
-def test_a_policy_gradient_in_distrax_is_left_alone():
+@pytest.mark.parametrize(
+    "kind", [distrax.Categorical, distrax.OneHotCategorical, distrax.Bernoulli]
+)
+def test_a_policy_gradient_in_distrax_is_left_alone(kind):
     def loss(logits):
-        actions, logs = distrax.Categorical(logits).sample_and_log_prob(seed=published.KEY)
-        return logs @ published.rows(actions)[:, 0]
+        actions, logs = kind(logits).sample_and_log_prob(seed=published.KEY)
+        return jnp.sum(logs.T * jnp.sin(1.0 + actions.reshape(8, -1)[:, 0]))
 
     assert_close(*(jax.jit(jax.grad(f))(published.X) for f in (rx.relax(loss, ops="all"), loss)))
+    assert rx.diagnose(loss, published.X).live == ["logits"]
 
 
 @pytest.mark.parametrize("name", ["DeepSea-bsuite", "SimpleBandit-bsuite", "GaussianBandit-misc"])

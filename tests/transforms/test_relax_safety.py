@@ -11,6 +11,8 @@ import oracles
 import pytest
 from checking import assert_close
 from jax import lax
+from jax.scipy import stats
+from jax.scipy.special import xlogy
 from transforms.models import place_of, quick_jit
 
 import jax_relax as rx
@@ -79,6 +81,19 @@ SCORE_FUNCTIONS = {
         lambda s, b: jnp.log(jnp.where(b, jax.nn.sigmoid(s), 1 - jax.nn.sigmoid(s))),
         lambda s: jax.random.uniform(KEY, (3,)) < jax.nn.sigmoid(s),
     ),
+    "xlogy": policy_gradient(lambda s, a: xlogy(jax.nn.one_hot(a, 3), jax.nn.softmax(s)).sum(-1)),
+    "epsilon-greedy": policy_gradient(lambda s, a: jnp.log(0.9 * jax.nn.softmax(s)[a] + 0.03)),
+    "normalised already": policy_gradient(lambda s, a: s[a]),
+    "a row of the logits": lambda s: policy_gradient(
+        lambda x, a: x[1, a] - jax.nn.logsumexp(x[1]), lambda x: sample(x[1])
+    )(jnp.outer(T, s)),
+    "logpmf": policy_gradient(lambda s, b: stats.bernoulli.logpmf(b, jax.nn.sigmoid(s)), coin),
+    "a stable cross-entropy": policy_gradient(
+        lambda s, b: jnp.maximum(s, 0) - s * b + jnp.log1p(jnp.exp(-abs(s))), coin
+    ),
+    "powers": policy_gradient(
+        lambda s, b: jnp.log(jax.nn.sigmoid(s) ** (1.0 * b) * jax.nn.sigmoid(-s) ** (1.0 - b)), coin
+    ),
     "a rollout": rollout,
 }
 
@@ -89,6 +104,11 @@ def test_a_score_function_is_left_alone(name):
     texts = (jax.jit(jax.grad(f)).lower(S).as_text() for f in (loss, rx.relax(loss, ops="all")))
     assert len(set(texts)) == 1
     assert rx.diagnose(loss, S).live == ["s"]
+
+
+def mixture(s):
+    logits, means = jnp.split(jnp.concatenate([s, s * T]), 2)
+    return jnp.sum(means[sample(logits)] * np.arange(8)) + jax.nn.log_softmax(logits).sum(), ()
 
 
 def markov_chain(s):
@@ -106,8 +126,18 @@ def markov_chain(s):
         )(sample(s)),
         lambda s: (jax.nn.log_softmax(s)[s.argmax()], ()),
         markov_chain,
+        mixture,
+        lambda s: (lambda a: ((table(a) + 1e-3 * s[a] ** 2).sum(), ()))(sample(s)),
     ],
-    ids=["a gate", "a table", "only reported", "no sample", "a Markov chain"],
+    ids=[
+        "a gate",
+        "a table",
+        "only reported",
+        "no sample",
+        "a Markov chain",
+        "a mixture",
+        "a penalty",
+    ],
 )
 def test_other_uses_of_the_logits_are_no_score_function(loss):
     plain, relaxed = quick_jit(

@@ -84,7 +84,13 @@ class Survey:
         if not isinstance(revival, Threshold):
             # Sorted values have a gradient of their own.
             return any(self._program.users[v] for v in step.outputs if not v.is_inexact)
-        pieces = find_pieces(self._program, step, revival, self.varied)
+        # The noise feeds the branch too in a ReLU of a noisy number, but not in a Metropolis step.
+        pieces = find_pieces(
+            self._program, step, revival, self.varied | closure(revival.operands, _close_by)
+        )
+        pieces = pieces._replace(
+            others=[v for v in pieces.others if v in self.varied or self._is_noise(v)]
+        )
         return not pieces.meetings or bool(pieces.others)
 
     def _is_noise(self, value: Value) -> bool:
@@ -100,8 +106,10 @@ class Survey:
         (key,), earlier = bits.inputs, self._influence.upstream(bits.inputs)
         if earlier.isdisjoint(self._program.main.inputs):
             return "its key does not come from the key that fn is given. Split that one"
+        if bits.outputs[0].size < sample.size and not step.place.sampler:
+            return f"one random number serves several of its entries. {_SUPPORTED}"
         if bits.outputs[0].size < sample.size:
-            return f"one key or random number serves a whole batch, {_SHARED}"
+            return f"one key serves a whole batch, {_SHARED}"
         links = {v.source.parent for v in earlier if v.source and v.source.name in graph.LINKS}
         loops = (outer for outer in step.ancestors() if outer.name == "scan")
         if any(loop not in links and loop.params["length"] != 1 for loop in loops):
@@ -119,7 +127,7 @@ def _may_be_discrete(step: Step) -> bool:
 
 def _close_by(value: Value) -> list[Value]:
     step = value.source
-    if step is None or rule_of(step).mixes or step.name in (*graph.LINKS, *graph.CUSTOM_RULES):
+    if step is None or rule_of(step).mixes or step.name in graph.LINKS:
         return []
     return [operand for operand in step.inputs if operand.is_inexact]
 

@@ -15,7 +15,8 @@ from jax_relax._transforms.tracing.graph import Program, Step, Value
 
 _SLICES = frozenset({"slice", "split", "unstack"})
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_BOUNDS = frozenset({"div", "max", "min", "clamp"})
+_INEQUALITIES = frozenset({"gt", "ge", "lt", "le"})
+_CLIPS = frozenset({"convert_element_type", "select_n", "max", "min", "clamp"})
 
 
 class Pieces(NamedTuple):
@@ -70,18 +71,18 @@ class _Search:
         def derived(value: Value) -> Iterator[Value]:
             for user in self.program.users[value]:
                 rule = rule_of(user)
-                is_cheap = rule.is_linear or rule.moved.stop != 0 or user.name in _BOUNDS
+                is_cheap = rule.is_linear or rule.moved.stop != 0 or user.name in {"div", *_CLIPS}
                 if is_cheap and not rule.mixes:
                     yield from (output for output in user.outputs if output not in origins)
 
-        def uncast(value: Value) -> list[Value]:
-            is_same = value.source and value.source.name in ("convert_element_type", *_RESHAPES)
+        def unclipped(value: Value) -> list[Value]:
+            is_same = value.source and value.source.name in {*_CLIPS, *_RESHAPES}
             return value.source.inputs if value.source and is_same else []
 
         picked = closure([result], derived)
         for user in {user for value in picked for user in self.program.users[value]}:
             if user.name == "sub":
-                yield user, closure(set(user.inputs) - picked, uncast)
+                yield user, closure(set(user.inputs) - picked, unclipped)
 
     def branches(self, result: Value) -> Iterator[tuple[Step, set[Value]]]:
         """The steps at which the result selects, and all that feeds what it selects from."""
@@ -102,7 +103,9 @@ class _Search:
     def _feeding(self, value: Value) -> list[Value]:
         """Not through a comparison, or a slice: a gate and its input may be halves of an array."""
         source = value.source
-        if source is None or source is self.step or value.is_bool:
+        if source is None or source is self.step or source.name in _INEQUALITIES:
+            return []
+        if value.is_bool and any(operand.is_inexact for operand in source.inputs):
             return []
         return [] if source.name in ("stop_gradient", *_SLICES) else source.inputs
 

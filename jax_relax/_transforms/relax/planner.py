@@ -84,6 +84,8 @@ class Planner:
 
     def is_right_already(self, step: Step) -> bool:
         """Whether the loss has its true gradient, though this step passes none."""
+        if step.name == "is_finite":
+            return self._have_gradient(step.inputs, self._scores.live)
         discrete, pieces = self.discrete(step), self.pieces(step)
         if discrete and discrete.revival and pieces and not pieces.others:
             return self._have_gradient(discrete.revival.operands, self._scores.live)

@@ -26,9 +26,10 @@ class Scale(enum.Enum):
 Scaled = tuple[Value, Scale]
 
 _ADDITIVE = frozenset(
-    {"convert_element_type", "neg", "add", "sub", "max", "min", "clamp", "cumsum"}
+    {"convert_element_type", "neg", "abs", "add", "sub", "max", "min", "clamp", "cumsum"}
 )
 _PRODUCTS = frozenset({"mul", "div"})
+_SLICES = frozenset({"slice", "split", "unstack"})
 _READS = frozenset({"gather", "dynamic_slice"})
 
 
@@ -59,18 +60,21 @@ class ScoreFunctions:
             return False
         classes = revival.classes if isinstance(revival, Choice) else 1
         family = closure([*origins, *self._recomputed(operands, classes)], self._later)
-        # `flags * logits` is a plain gate, unless the rest of the log-probability is there too.
-        if classes == 1 and all(scale is not Scale.LOG_PROBABILITY for _, scale in family):
-            family = {pair for pair in family if pair[1] is Scale.PROBABILITY}
         sample = closure(step.outputs, self._indicators)
-        picked = (
-            (user.outputs[0], scale)
-            for table, scale in family
+        picked = {
+            (user.outputs[0], _result_scale(user) or scale)
+            for table, scale in family | self._sliced(origins)
             for user in self.program.users[table]
             if _picks(user, table, sample, classes)
-        )
-        reached = closure(picked, self._towards_loss)
-        return any(v in self.live and scale is not Scale.PROBABILITY for v, scale in reached)
+        }
+        # A logit is a log-probability if the loss has its normaliser too. Failing that, a class's
+        # logit may be normalised already, while `flags * logits` is a plain gate.
+        if any(value in self.live and scale is Scale.LOG_PROBABILITY for value, scale in family):
+            picked |= {(v, Scale.LOG_PROBABILITY) for v, scale in picked if scale is Scale.LOGIT}
+        elif classes == 1:
+            picked = {pair for pair in picked if pair[1] is not Scale.LOGIT}
+        reached = closure(picked, lambda pair: self._towards_loss(pair, picked))
+        return any(v in self.live and scale is Scale.LOG_PROBABILITY for v, scale in reached)
 
     def _has_noise(self, step: Step, origins: set[Scaled]) -> bool:
         """For a sampler that is written by hand."""
@@ -83,15 +87,27 @@ class ScoreFunctions:
         return any(v.source and v.source.name == "random_bits" for v in closure(terms, behind))
 
     def _earlier(self, pair: Scaled) -> list[Scaled]:
-        """A read ends the search, since a Markov chain reads its own table for the next logits."""
+        """Reads and slices end the search.
+
+        A Markov chain reads its own table for the next logits, and a mixture's means may be the
+        other half of the array that its logits are in.
+        """
         value, scale = pair
         if (step := value.source) is None or step.name in _READS:
             return []
+        if step.name in _SLICES:
+            siblings = (v for user in self.program.users[step.inputs[0]] for v in user.outputs)
+            return [(sibling, scale) for sibling in siblings if sibling.equals(value)]
         if result := _result_scale(step):
             scale = Scale.LOGIT if result is Scale.PROBABILITY else Scale.PROBABILITY
         elif not _keeps_scale(step) and step.name not in _PRODUCTS:
             return []
         return [(v, scale) for v in step.inputs if v.is_inexact and v in self.varied]
+
+    def _sliced(self, origins: set[Scaled]) -> set[Scaled]:
+        """What the logits are a slice of, since `logits[t, a]` reads that directly."""
+        sources = ((value.source, scale) for value, scale in origins)
+        return {(s.inputs[0], scale) for s, scale in sources if s and s.name in _SLICES}
 
     def _later(self, pair: Scaled) -> Iterator[Scaled]:
         value, scale = pair
@@ -126,13 +142,24 @@ class ScoreFunctions:
             elif _keeps_scale(user) or user.name in ("mul", "stop_gradient"):
                 yield from user.outputs
 
-    def _towards_loss(self, pair: Scaled) -> Iterator[Scaled]:
-        """A probability counts once it is logged, or divided by another as an importance weight."""
+    def _towards_loss(self, pair: Scaled, picked: set[Scaled]) -> Iterator[Scaled]:
+        """A probability counts once it is logged, or is an importance weight; a logit, weighted."""
         value, scale = pair
-        for user in self.program.users[value] if scale is Scale.PROBABILITY else []:
-            if self._is_ratio(user, value) or _result_scale(user) is Scale.LOG_PROBABILITY:
+        for user in self.program.users[value] if scale is not Scale.LOG_PROBABILITY else []:
+            others = [other for other in user.inputs if other is not value]
+            if scale is Scale.LOGIT:
+                is_score = user.name == "mul" and any(known(other) is None for other in others)
+            else:
+                is_score = _result_scale(user) is Scale.LOG_PROBABILITY or self._is_ratio(
+                    user, value
+                )
+            is_factor = all(
+                v not in self.varied or v.size == 1 or (v, scale) in picked for v in others
+            )
+            is_kept = _keeps_scale(user) or user.name in ("reduce_sum", "reduce_prod")
+            if is_score:
                 yield user.outputs[0], Scale.LOG_PROBABILITY
-            elif _keeps_scale(user) or user.name == "reduce_sum":
+            elif is_kept or (user.name in _PRODUCTS and others and is_factor):
                 yield from ((output, scale) for output in user.outputs)
 
     def _is_ratio(self, step: Step, probability: Value) -> bool:
@@ -165,4 +192,4 @@ def _picks(step: Step, table: Value, sample: set[Value], classes: int) -> bool:
         return step.outputs[0].size * classes <= others[0].size
     if step.name == "select_n":
         return step.inputs[0] in sample
-    return step.name == "mul" or step.name in graph.CUSTOM_RULES
+    return step.name in ("mul", "pow") or step.name in graph.CUSTOM_RULES

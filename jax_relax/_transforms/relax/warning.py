@@ -115,4 +115,5 @@ def _next_step(planner: Planner, plan: Plan, leftover: Leftover) -> str:
         return _RULE
     if step.name == graph.BRANCH:
         return _BRANCH
-    return f"It cannot be followed through '{step.name}'. Use {_EXPLICIT}, or rx.expectation"
+    fix = describe(fact.source).fix if fact.is_ordinal else f"{_EXPLICIT}, or rx.expectation"
+    return f"It cannot be followed through '{step.name}'. Use {fix}"
