@@ -79,19 +79,15 @@ class Survey:
         if step.place.sampler or step.name == "stop_gradient" or rule_of(step).discrete is None:
             return False
         revival = describe(step).revival
-        if revival is None or not any(map(self._is_noise, closure(revival.operands, _close_by))):
+        near = closure(revival.operands if revival else [], _close_by)
+        if not any(map(self._is_noise, near)):
             return False
         if not isinstance(revival, Threshold):
             # Sorted values have a gradient of their own.
             return any(self._program.users[v] for v in step.outputs if not v.is_inexact)
         # The noise feeds the branch too in a ReLU of a noisy number, but not in a Metropolis step.
-        pieces = find_pieces(
-            self._program, step, revival, self.varied | closure(revival.operands, _close_by)
-        )
-        pieces = pieces._replace(
-            others=[v for v in pieces.others if v in self.varied or self._is_noise(v)]
-        )
-        return not pieces.meetings or bool(pieces.others)
+        meetings, others = find_pieces(self._program, step, revival, self.varied | near)
+        return not meetings or any(v in self.varied or self._is_noise(v) for v in others)
 
     def _is_noise(self, value: Value) -> bool:
         return value.source is not None and jaxprs.UNIFORM in value.source.helpers
