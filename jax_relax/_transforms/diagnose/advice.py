@@ -12,7 +12,7 @@ from jax_relax._transforms.tracing.graph import Value
 def with_advice(
     blockers: dict[str, list[Blocker]], inputs: dict[str, Value], planner: Planner
 ) -> dict[str, list[Blocker]]:
-    """The blockers, which no longer hold on to the program."""
+    """The same blockers, for each path."""
     victims: dict[Blocker, set[Value]] = {}
     for path, found in blockers.items():
         for blocker in found:
@@ -22,17 +22,14 @@ def with_advice(
 
 
 def _advised(blocker: Blocker, blocked: set[Value], planner: Planner) -> Blocker:
-    fix, step = blocker.mend, blocker.step
-    if step is not None and blocker.kind is not Kind.MEANT:
-        plan = planner.plan(Selection(frozenset(["argmax"])))
-        # One line may trace to several steps of one kind, of which one stands for all.
-        alike = (
-            s for s in planner.program.steps if planner.discrete(s) and Blocker.at(s) == blocker
-        )
-        if ops := next(
-            filter(None, (ops_to_revive(planner, plan, blocked, s) for s in alike)), None
-        ):
-            fix += "; or wrap the function in rx.relax" + (
-                "" if ops == ("argmax",) else f" with ops={ops}"
-            )
-    return dataclasses.replace(blocker, mend=fix, step=None)
+    if blocker.kind not in (Kind.CHOICE, Kind.THRESHOLD):
+        return blocker
+    plan = planner.plan(Selection(frozenset(["argmax"])))
+    # One line may trace to several steps of one kind, of which one stands for all.
+    for step in planner.program.steps:
+        is_alike = planner.discrete(step) and Blocker.at(step) == blocker
+        if is_alike and (ops := ops_to_revive(planner, plan, blocked, step)):
+            options = "" if ops == ("argmax",) else f" with ops={ops}"
+            fix = f"{blocker.mend}; or wrap the function in rx.relax{options}"
+            return dataclasses.replace(blocker, mend=fix)
+    return blocker

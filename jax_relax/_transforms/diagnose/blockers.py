@@ -33,7 +33,6 @@ class Blocker:
     place: Place
     kind: Kind
     mend: str  # The fix. Programs know it by this name.
-    step: Step | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, step: Step, *, is_meant: bool = False) -> Self:
@@ -49,7 +48,7 @@ class Blocker:
         kind = Kind.CHOICE if discrete.is_choice else Kind.THRESHOLD
         # Our own functions pair each discrete step with a relaxation.
         kind = Kind.MEANT if place.ours or is_meant else kind
-        return cls(discrete.operation, place, kind, discrete.fix, step)
+        return cls(discrete.operation, place, kind, discrete.fix)
 
     @classmethod
     def unexamined(cls, step: Step, error: Exception | None = None) -> Self:

@@ -20,9 +20,8 @@ class Scorer:
         self, samples: dict[Step, Sample], poles: dict[Step, list[bool]], dtype: Any
     ) -> None:
         self.samples, self.poles, self.dtype = samples, poles, dtype
-        self.opened = {outer for step in (*samples, *poles) for outer in step.ancestors()}
-        read = (sample.parameters.source for sample in samples.values())
-        self.opened |= {o for s in read if s for o in s.ancestors() if o.name in graph.CALLS}
+        parameters = (sample.parameters for sample in samples.values())
+        self.opened = graph.to_open([*samples, *poles], parameters)
 
     def run(self, block: Block, arrays: Arrays) -> Array:
         """Computes the values of a block, and returns the log-probability of all that it drew."""
@@ -73,6 +72,6 @@ class Scorer:
             results, total = call(block, zip(block.inputs[start:], carry + xs, strict=True))
             return results[: len(carry)], (results[len(carry) :], total)
 
-        options = {name: step.params[name] for name in ("length", "reverse", "unroll")}
+        options = graph.scan_options(step)
         carry, (ys, totals) = lax.scan(body, args[start:stop], args[stop:], **options)
         return carry + ys, totals.sum()

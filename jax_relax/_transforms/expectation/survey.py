@@ -143,8 +143,8 @@ def _are_in_other_branches(a: Step, b: Step) -> bool:
 
 def _message(step: Step, cause: str) -> str:
     place = step.place
-    quote = f"\n    {place}: {place.code}" if place.code else ""
     return (
         f"expectation has no unbiased gradient for the {describe(step).operation} at {place}: "
-        f"{cause}.{quote}\nIf it needs no gradient, put jax.lax.stop_gradient around its operand."
+        f"{cause}.{place.quote}\n"
+        "If it needs no gradient, put jax.lax.stop_gradient around its operand."
     )

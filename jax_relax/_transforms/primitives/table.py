@@ -56,6 +56,10 @@ class Rule:
     reshards: bool = False
 
     @property
+    def moves(self) -> bool:
+        return self.moved != _NONE
+
+    @property
     def is_elementwise(self) -> bool:
         return self.axes is axes.same
 

@@ -10,6 +10,7 @@ from jax_relax._core import rules
 from jax_relax._transforms.primitives import constants
 from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.relax.facts import Fact, number
+from jax_relax._transforms.relax.guards import finite_or_zero
 from jax_relax._transforms.relax.shadows import Scope, Shadow, attach, varied
 from jax_relax._transforms.relax.uses import Use
 from jax_relax._transforms.tracing.graph import Step, Value
@@ -91,6 +92,6 @@ class Blend(Use):
 def _blend(result: Array, flags: Array, unset: Array, chosen: Array, forward_mode: bool) -> Array:
     def change(flags: Array, unset: Array, chosen: Array) -> Array:
         gap = chosen - unset
-        return flags.astype(gap.dtype) * jnp.where(jnp.isfinite(gap), gap, 0)
+        return flags.astype(gap.dtype) * finite_or_zero(gap)
 
     return attach(result, change, flags, unset, chosen, forward_mode=forward_mode)

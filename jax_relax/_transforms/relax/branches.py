@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._transforms.relax.facts import Fact
+from jax_relax._transforms.relax.facts import Fact, with_terms
 from jax_relax._transforms.relax.shadows import (
     Alternatives,
     Scope,
@@ -33,8 +33,7 @@ class Branches(Use):
             return None
         if output.is_inexact:
             return cls(link, [predicate], {}, [output])
-        result = Fact(fact.source, tuple(terms), is_ordinal=fact.is_ordinal)
-        return cls(link, [predicate], {output: result}, [])
+        return cls(link, [predicate], {output: with_terms([fact], terms)}, [])
 
     def shadows(self, scope: Scope) -> dict[Value, Shadow]:
         results = self._results(scope)

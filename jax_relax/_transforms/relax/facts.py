@@ -1,7 +1,7 @@
 """What is known, before anything runs, of how an integer or flag depends on discrete steps."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Self
 
 from jax_relax._transforms.primitives.axes import AxisMap
@@ -104,13 +104,29 @@ class Fact:
         return (Term.per_entry(value, value, 2, (0, 1) if self.is_flag else None),)
 
 
+def leading(facts: Iterable[Fact]) -> Fact:
+    """The one that speaks for a result of them all: the first that is not ordinal, if any."""
+    return min(facts, key=lambda fact: fact.is_ordinal)
+
+
+def with_terms(facts: Iterable[Fact], terms: Iterable[Term]) -> Fact:
+    """The fact of a value that has these terms, and is computed from operands with these facts."""
+    first = leading(facts)
+    return Fact(first.source, tuple(terms), is_ordinal=first.is_ordinal)
+
+
+def are_counts(facts: Collection[Fact]) -> bool:
+    """Whether these operands are best followed as numbers: one is a count, and none an index."""
+    return any(fact.is_count for fact in facts) and not any(fact.is_index for fact in facts)
+
+
 def number(facts: dict[Value, Fact], *, is_flag: bool, keeps_steps: bool = True) -> Fact:
     """The fact of a number that is computed from these operands.
 
     A sum of flags is a count, unless the step has weighted them: then it does not keep steps.
     """
     ordinal = (f.is_ordinal or (keeps_steps and f.is_binary(v)) for v, f in facts.items())
-    source = max(facts.values(), key=lambda fact: not fact.is_ordinal).source
+    source = leading(facts.values()).source
     if is_flag:
         return Fact(source, is_flag=True, is_ordinal=all(f.is_ordinal for f in facts.values()))
     return Fact(source, is_ordinal=all(ordinal))

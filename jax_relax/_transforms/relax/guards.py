@@ -11,6 +11,11 @@ from jax import Array, lax
 from jax_relax._transforms.tracing.graph import Step, Value
 
 
+def finite_or_zero(x: Array) -> Array:
+    """Zero in place of infinities and NaN."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
 def finite(x: Array, *, forward_mode: bool) -> Array:
     """`x`, with zero in place of each cotangent that is not finite.
 
@@ -26,7 +31,7 @@ def _finite_cotangent(x: Array) -> Array:
     return x
 
 
-_finite_cotangent.defvjp(lambda x: (x, None), lambda _, g: (jnp.where(jnp.isfinite(g), g, 0),))
+_finite_cotangent.defvjp(lambda x: (x, None), lambda _, g: (finite_or_zero(g),))
 
 
 def without_poles(step: Step, args: list[Any], varied: list[bool]) -> Array:

@@ -28,10 +28,8 @@ class Interpreter:
     def __init__(self, plan: Plan, protection: Protection) -> None:
         self.plan, self.protection = plan, protection
         uses = [use for uses in plan.uses.values() for use in uses]
-        read = [value.source for use in uses for value in use.operands if value.source]
         steps = [*plan.uses, *plan.cut, *protection.poles, *protection.borders]
-        self.opened = {outer for step in steps for outer in step.ancestors()} - plan.cut
-        self.opened |= {o for step in read for o in step.ancestors() if o.name in graph.CALLS}
+        self.opened = graph.to_open(steps, (v for use in uses for v in use.operands)) - plan.cut
         self.moved = {v: f for use in uses if isinstance(use, Move) for v, f in use.facts.items()}
 
     def run(self, block: Block, scope: Scope) -> None:
@@ -128,7 +126,7 @@ class Interpreter:
             body,
             state_of(scope, step.inputs[start:stop]),
             self._pairs(scope, step.inputs[stop:], slices),
-            **{name: step.params[name] for name in ("length", "reverse", "unroll")},
+            **graph.scan_options(step),
         )
         arrays = (array for array, _ in last)
         _write(scope, step.outputs, [*zip(arrays, final_shadows, strict=True), *ys])

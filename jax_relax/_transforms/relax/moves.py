@@ -12,7 +12,7 @@ from jax_relax._core import rules
 from jax_relax._transforms.primitives.axes import relaid
 from jax_relax._transforms.primitives.discrete import Sorted
 from jax_relax._transforms.primitives.table import rule_of
-from jax_relax._transforms.relax.facts import Fact, Term, number
+from jax_relax._transforms.relax.facts import Fact, Term, are_counts, number, with_terms
 from jax_relax._transforms.relax.shadows import Alternatives, Scope, Shadow, resized
 from jax_relax._transforms.relax.uses import Use
 from jax_relax._transforms.tracing import graph, jaxprs
@@ -29,13 +29,12 @@ class Move(Use):
         given = {step.inputs[position]: fact for position, fact in operands.items()}
         terms = {value: fact.terms_of(value) for value, fact in given.items()}
         has_terms = any(fact.terms for fact in given.values()) and all(terms.values())
-        if not has_terms or (any(f.is_count for f in given.values()) and not _has_index(given)):
+        if not has_terms or are_counts(given.values()):
             return cls.of_numbers(step, given)
         classes = max(sum(term.classes for term in some) for some in terms.values())
         tables = [some[0].table if len(some) == 1 else None for some in terms.values()]
         longest = max(tables, key=lambda table: len(table or ()))
         is_shared = longest and all(t and t == longest[: len(t)] for t in tables)
-        source = max(given.values(), key=lambda fact: not fact.is_ordinal)
         facts = {}
         for position, output in enumerate(step.outputs):
             origin = name((_key(step, terms), position, output.shape))
@@ -43,7 +42,7 @@ class Move(Use):
             if step.name in (graph.MERGE, graph.BRANCH):
                 axes = sorted({a for some in terms.values() for t in some for a in t.varying})
                 term = dataclasses.replace(term, axes=tuple(zip(axes, axes, strict=True)))
-            facts[output] = Fact(source.source, (term,), is_ordinal=source.is_ordinal)
+            facts[output] = with_terms(given.values(), [term])
         return cls(step, list(given), facts, [])
 
     @classmethod
@@ -119,10 +118,6 @@ def shadow_as(scope: Scope, value: Value, fact: Fact, *, is_link: bool = False) 
         weights, outcomes = (zeros,), (jnp.zeros_like(scope.arrays[value])[..., None],)
     table = None if term.table else joined(list(outcomes), value.shape)
     return (Alternatives(joined(list(weights), shape), table),)
-
-
-def _has_index(given: dict[Value, Fact]) -> bool:
-    return any(fact.is_index for fact in given.values())
 
 
 def _key(step: Step, terms: dict[Value, tuple[Term, ...]]) -> Hashable:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax_relax._transforms.primitives import constants
 from jax_relax._transforms.primitives.axes import relaid
 from jax_relax._transforms.primitives.table import rule_of
-from jax_relax._transforms.relax.facts import Fact, Term
+from jax_relax._transforms.relax.facts import Fact, Term, with_terms
 from jax_relax._transforms.relax.shadows import (
     Alternatives,
     Scope,
@@ -52,8 +52,7 @@ class PerClass(Use):
         if not groups:
             return None
         used = {step.inputs[p]: operands[p] for group in groups for p in group.members}
-        source = max(used.values(), key=lambda fact: not fact.is_ordinal)
-        fact = Fact(source.source, tuple(group.term for group in groups), False, source.is_ordinal)
+        fact = with_terms(used.values(), (group.term for group in groups))
         # A float that is made from an index has its gradient from then on.
         passes_on = step.name == "convert_element_type" or all(v.is_inexact for v in used)
         facts = {value: fact for value in step.outputs if passes_on or not value.is_inexact}

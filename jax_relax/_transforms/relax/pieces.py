@@ -13,7 +13,6 @@ from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.tracing import graph
 from jax_relax._transforms.tracing.graph import Program, Step, Value
 
-_SLICES = frozenset({"slice", "split", "unstack"})
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 _INEQUALITIES = frozenset({"gt", "ge", "lt", "le"})
 _CLIPS = frozenset({"convert_element_type", "select_n", "max", "min", "clamp"})
@@ -61,7 +60,7 @@ class _Search:
         if source is None or not self.step.sees(source) or rule_of(source).is_flat:
             return []
         is_plain = rule_of(source).is_elementwise or source.name.startswith("reduce_")
-        if not is_plain and source.name not in {*_SLICES, *_RESHAPES, *graph.CUSTOM_RULES}:
+        if not is_plain and source.name not in {*graph.SLICES, *_RESHAPES, *graph.CUSTOM_RULES}:
             return []
         return [v for v in source.inputs if v in self.varied and v.is_inexact == value.is_inexact]
 
@@ -71,7 +70,7 @@ class _Search:
         def derived(value: Value) -> Iterator[Value]:
             for user in self.program.users[value]:
                 rule = rule_of(user)
-                is_cheap = rule.is_linear or rule.moved.stop != 0 or user.name in {"div", *_CLIPS}
+                is_cheap = rule.is_linear or rule.moves or user.name in {"div", *_CLIPS}
                 if is_cheap and not rule.mixes:
                     yield from (output for output in user.outputs if output not in origins)
 
@@ -107,7 +106,7 @@ class _Search:
             return []
         if value.is_bool and any(operand.is_inexact for operand in source.inputs):
             return []
-        return [] if source.name in ("stop_gradient", *_SLICES) else source.inputs
+        return [] if source.name in ("stop_gradient", *graph.SLICES) else source.inputs
 
 
 def _selectors(step: Step) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 from jax_relax._transforms.primitives.dataflow import Edges, closure, influences, routes
@@ -117,7 +118,7 @@ class Planner:
             gradients = self._with_uses(uses, certain=True)
             new = (
                 set(self._last_resorts(tracker, selection, gradients.upstream(outputs))) - forced
-                for outputs in (self.groups[0], self.outputs)
+                for outputs in itertools.accumulate(self.groups)
             )
             if not (found := next(filter(None, new), None)):
                 return self._finished(selection, tracker, uses, gradients)

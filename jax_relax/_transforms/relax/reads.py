@@ -14,7 +14,8 @@ from jax_relax._transforms.primitives import constants
 from jax_relax._transforms.primitives.axes import relaid
 from jax_relax._transforms.primitives.discrete import Sorted
 from jax_relax._transforms.primitives.table import rule_of
-from jax_relax._transforms.relax.facts import Fact, number
+from jax_relax._transforms.relax.facts import Fact, number, with_terms
+from jax_relax._transforms.relax.guards import finite_or_zero
 from jax_relax._transforms.relax.rows import in_sorted_order, steered
 from jax_relax._transforms.relax.shadows import Alternatives, Scope, Shadow, varied
 from jax_relax._transforms.relax.uses import Use
@@ -74,8 +75,7 @@ class Read(_Indexed):
             )
         moved = (jump.term.along(_result_axes(windows)) for jump in jumps)
         terms = tuple(dataclasses.replace(term, table=None) for term in moved if term)
-        source = max((facts[value] for value in operands), key=lambda fact: not fact.is_ordinal)
-        fact = Fact(source.source, terms, is_ordinal=source.is_ordinal)
+        fact = with_terms((facts[value] for value in operands), terms)
         return cls(step, operands, {output: fact}, [], windows, jumps)
 
     def shadows(self, scope: Scope) -> dict[Value, Shadow]:
@@ -167,7 +167,9 @@ class Write(_Indexed):
             old, add_back = jax.vjp(others.read, target)
             gaps = write(old, updates) - old
             weights = jnp.expand_dims(scope.dense(weights), range(rank + 1, old.ndim))
-            total += add_back(rules.summed_to(weights * _finite(gaps), lax.stop_gradient(old)))[0]
+            total += add_back(
+                rules.summed_to(weights * finite_or_zero(gaps), lax.stop_gradient(old))
+            )[0]
         return total
 
 
@@ -183,7 +185,3 @@ def _updates(step: Step) -> Value:
 
 def _adds_flags(step: Step) -> bool:
     return bool(constants.known_scalar(_updates(step)) == 1)
-
-
-def _finite(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), x, 0)

@@ -18,6 +18,7 @@ from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table
 from jax_relax._selection.tables import mix_rows
 from jax_relax._transforms.primitives.discrete import Relaxation, Sorted
+from jax_relax._transforms.relax.guards import finite_or_zero
 from jax_relax._transforms.relax.shadows import attach
 
 
@@ -45,7 +46,7 @@ def steered(result: Array, rows: Array, weights: Array, *, forward_mode: bool) -
         @rules.recomputed
         def unchanged(values: Array, actual: Array) -> Array:
             share = mixed(~jnp.isfinite(values))
-            return share * jnp.where(jnp.isfinite(actual), actual, 0).astype(share.dtype)
+            return share * finite_or_zero(actual).astype(share.dtype)
 
         return mixed(table.finite) + lax.cond(
             any_in_batch(table.tainted),

@@ -29,7 +29,6 @@ _ADDITIVE = frozenset(
     {"convert_element_type", "neg", "abs", "add", "sub", "max", "min", "clamp", "cumsum"}
 )
 _PRODUCTS = frozenset({"mul", "div"})
-_SLICES = frozenset({"slice", "split", "unstack"})
 _READS = frozenset({"gather", "dynamic_slice"})
 
 
@@ -95,7 +94,7 @@ class ScoreFunctions:
         value, scale = pair
         if (step := value.source) is None or step.name in _READS:
             return []
-        if step.name in _SLICES:
+        if step.name in graph.SLICES:
             siblings = (v for user in self.program.users[step.inputs[0]] for v in user.outputs)
             return [(sibling, scale) for sibling in siblings if sibling.equals(value)]
         if result := _result_scale(step):
@@ -107,7 +106,7 @@ class ScoreFunctions:
     def _sliced(self, origins: set[Scaled]) -> set[Scaled]:
         """What the logits are a slice of, since `logits[t, a]` reads that directly."""
         sources = ((value.source, scale) for value, scale in origins)
-        return {(s.inputs[0], scale) for s, scale in sources if s and s.name in _SLICES}
+        return {(s.inputs[0], scale) for s, scale in sources if s and s.name in graph.SLICES}
 
     def _later(self, pair: Scaled) -> Iterator[Scaled]:
         value, scale = pair
@@ -178,7 +177,7 @@ def _result_scale(step: Step) -> Scale | None:
 
 
 def _keeps_scale(step: Step) -> bool:
-    return step.name in _ADDITIVE or rule_of(step).moved.stop != 0
+    return step.name in _ADDITIVE or rule_of(step).moves
 
 
 def _picks(step: Step, table: Value, sample: set[Value], classes: int) -> bool:

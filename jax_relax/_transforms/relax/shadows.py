@@ -18,6 +18,7 @@ from jax_relax._core import rules
 from jax_relax._order.sort import permutation_matrix
 from jax_relax._transforms.primitives.discrete import Relaxation, Sorted
 from jax_relax._transforms.relax.facts import Fact, Term
+from jax_relax._transforms.relax.guards import finite_or_zero
 from jax_relax._transforms.tracing.graph import Arrays, Step, Value
 
 
@@ -129,7 +130,7 @@ def expected_change(weights: Array, outcomes: Array, actual: Array) -> Array:
     """`sum(weights * outcomes)` over classes. An outcome that is not finite changes nothing."""
     outcomes, actual = lax.stop_gradient((outcomes, actual))
     gaps = outcomes - actual[..., None]
-    return jnp.sum(weights.astype(gaps.dtype) * jnp.where(jnp.isfinite(gaps), gaps, 0), axis=-1)
+    return jnp.sum(weights.astype(gaps.dtype) * finite_or_zero(gaps), axis=-1)
 
 
 def resized(x: Array, classes: int) -> Array:

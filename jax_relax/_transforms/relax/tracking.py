@@ -8,7 +8,7 @@ from jax_relax._transforms.primitives.table import rule_of
 from jax_relax._transforms.relax.arithmetic import Arithmetic, Blend, Cast
 from jax_relax._transforms.relax.branches import Branches
 from jax_relax._transforms.relax.equality import OneHot
-from jax_relax._transforms.relax.facts import Fact, number
+from jax_relax._transforms.relax.facts import Fact, are_counts, leading, number
 from jax_relax._transforms.relax.moves import Move
 from jax_relax._transforms.relax.per_class import PerClass
 from jax_relax._transforms.relax.reads import Read, Write
@@ -158,7 +158,7 @@ class Tracker:
             return [Cast(step, [step.inputs[p] for p in operands], {}, step.outputs)]
         if step.name == "select_n" and step.outputs[0].is_inexact and step.inputs[0].is_bool:
             return [blend] if (blend := Blend.plan(step)) else self._give_up(step, operands)
-        has_count = any(fact.is_count for fact in facts) and not any(f.is_index for f in facts)
+        has_count = are_counts(facts)
         if has_count and rule.discrete and step.name != "select_n":
             return self._give_up(step, operands)
         is_logic = all(value.is_bool for value in step.inputs) or not rule.is_elementwise
@@ -219,7 +219,7 @@ def _combined(value: Value, facts: list[Fact]) -> Fact:
     terms = [term for fact in facts for term in fact.terms]
     if len({term.key for term in terms}) < len(terms):
         terms = [dataclasses.replace(t, origin=(t.origin, n)) for n, t in enumerate(terms)]
-    whole = dataclasses.replace(min(facts, key=lambda fact: fact.is_ordinal), terms=tuple(terms))
+    whole = dataclasses.replace(leading(facts), terms=tuple(terms))
     if all(fact.terms for fact in facts) and len(terms) <= _MAX_TERMS:
         return whole
     if len(facts) == 1 and not terms:

@@ -88,8 +88,7 @@ def _location(plan: Plan, leftover: Leftover) -> str:
         title, places = f"while_loop at {loop.place}", [loop.place]
     else:
         title, places = f"{describe(step).operation} at {step.place}", [step.place]
-    quotes = {f"\n    {place}: {place.code}": None for place in places if place.code}
-    return f"{title}:{''.join(quotes)}"
+    return f"{title}:{''.join(dict.fromkeys(place.quote for place in places))}"
 
 
 def _next_step(planner: Planner, plan: Plan, leftover: Leftover) -> str:

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ RESIZE = "link:resize"  # The output is a piece of the input, or is put together
 LINKS = frozenset({MERGE, BRANCH, RESIZE})
 CALLS = frozenset({"jit", "call"})
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+SLICES = frozenset({"slice", "split", "unstack"})
 _REF_WRITES = frozenset({"swap", "addupdate"})
 
 
@@ -266,6 +267,18 @@ class Program:
         updated = self._enter(step, step.params["body_jaxpr"], step.inputs[middle:start] + carry)
         _feed_back(carry, updated)
         return self._links(BRANCH, step, carry, predicate * len(carry), carry)
+
+
+def to_open(steps: Iterable[Step], values: Iterable[Value]) -> set[Step]:
+    """The calls, loops and branches to enter, to work at these steps and to read these values."""
+    sources = (value.source for value in values if value.source)
+    calls = {outer for source in sources for outer in source.ancestors() if outer.name in CALLS}
+    return calls | {outer for step in steps for outer in step.ancestors()}
+
+
+def scan_options(scan: Step) -> dict[str, Any]:
+    """The keyword arguments of `lax.scan` that run a body as this step does."""
+    return {name: scan.params[name] for name in ("length", "reverse", "unroll")}
 
 
 def carry_span(scan: Step) -> tuple[int, int]:

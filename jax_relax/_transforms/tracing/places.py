@@ -53,6 +53,11 @@ class Place:
         """The text of the line, or empty if it cannot be read."""
         return linecache.getline(self.file, self.line).strip()
 
+    @property
+    def quote(self) -> str:
+        """The place and its text, as a further line of a message; or empty."""
+        return f"\n    {self}: {self.code}" if self.code else ""
+
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}" if self.file else "an unknown line"
 
