@@ -6,7 +6,7 @@ import math
 import time
 from functools import partial
 
-import h100  # isort: skip (it sets JAX's environment)
+import cards  # isort: skip (it sets JAX's environment)
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,8 @@ def cell(function, *inputs, **fixed):
 
     start = time.perf_counter()
     result = jax.eval_shape(function, *inputs, **fixed)
-    compiled = h100.compile_for_h100(step, inputs, fixed, Type(result.shape, result.dtype))
-    seconds, counts = time.perf_counter() - start, h100.count(compiled)
+    compiled = cards.H100.compile(step, inputs, fixed, Type(result.shape, result.dtype))
+    seconds, counts = time.perf_counter() - start, cards.count(compiled)
     traffic = counts.bytes / (math.prod(inputs[0].shape) * inputs[0].dtype.itemsize)
     memory = compiled.memory_analysis().temp_size_in_bytes / 2**20
     return f"{traffic:.1f}, {counts.kernels}, {counts.waits} ({seconds:.0f} s, {memory:.0f} MiB)"
@@ -126,7 +126,7 @@ def fused(lengths):
         def learned(*inputs):
             return function(*inputs[:-1], temperature=inputs[-1])
 
-        with h100.kernels():
+        with cards.H100.kernels():
             return {
                 "plain": cell(function, *inputs),
                 "masked": cell(function, *inputs, **mask),

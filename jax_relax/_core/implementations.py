@@ -27,8 +27,8 @@ def refuse(lacking: Mapping[str, bool]) -> None:
 
 
 def kernels_run_here() -> bool:
-    """False without a GPU. Ask outside any `jit` of ours, whose cache would keep the answer."""
-    if jax.default_backend() != "gpu":
+    """Ask outside any `jit` of ours, whose cache would keep the answer."""
+    if jax.default_backend() != "gpu" or _is_amd_or_before_ampere(jax.devices()[0]):
         return False
     try:
         import jax_triton
@@ -43,3 +43,9 @@ def kernels_run_here() -> bool:
             f"{jax.__version__}, so the triton extra must be installed anew. {_INSTALL}"
         )
     return True
+
+
+def _is_amd_or_before_ampere(device: jax.Device) -> bool:
+    """The kernels are for NVIDIA's compute capability 8.0 and up. AMD's reads like "gfx942"."""
+    capability = getattr(device, "compute_capability", "8.0")
+    return capability.startswith("gfx") or float(capability) < 8

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_relax._core import rules
+from jax_relax._core import platforms, rules
 from jax_relax._core.checks import working_dtype
 
 
@@ -20,7 +20,8 @@ class Products:
 
     Attributes:
         precision: The caller's, for every product; or None.
-        half: The half-precision dtype that the caller's operands all had, or None.
+        half: The half-precision dtype that the caller's operands all had. None if they had none,
+            or if the caller asked for more than the default precision.
     """
 
     precision: lax.PrecisionLike = None
@@ -30,9 +31,10 @@ class Products:
     def of(cls, precision: lax.PrecisionLike, *dtypes: DTypeLike) -> "Products":
         """For operands of these dtypes."""
         dtype, *others = {np.dtype(dtype) for dtype in dtypes}
-        return cls(
-            precision, dtype if not others and dtype in (jnp.bfloat16, jnp.float16) else None
-        )
+        is_half = not others and dtype in (jnp.bfloat16, jnp.float16)
+        asked = _users_default() if precision is None else precision
+        is_default = asked in (None, "default", lax.Precision.DEFAULT)
+        return cls(asked, dtype if is_half and is_default else None)
 
     @classmethod
     def for_table(
@@ -72,12 +74,11 @@ class Products:
         """With operands in half precision, when transposed too. Exact if they came from it."""
         if working_dtype(a.dtype, b.dtype) != np.float32:
             return self.full(a, b)
-        assert self.half is not None
-        exact = lax.DotAlgorithm(self.half, self.half, np.float32)
-        # Only CUDA takes an algorithm that narrows the arrays too, or one for float16 at all.
-        others = lax.DotAlgorithmPreset.BF16_BF16_F32 if self.half == jnp.bfloat16 else "highest"
-        cuda, default = (functools.partial(_matmul, precision=p) for p in (exact, others))
-        return lax.platform_dependent(a, b, cuda=cuda, default=default)
+        # One pass of a TPU holds bfloat16, and does not hold float16.
+        exact = lax.DotAlgorithmPreset.BF16_BF16_F32 if self.half == jnp.bfloat16 else "highest"
+        widened = functools.partial(_matmul, precision=self.precision or exact)
+        wide = a.astype(jnp.float32), b.astype(jnp.float32)
+        return platforms.on_gpu(functools.partial(_in_half, self.half), widened, *wide)
 
 
 def pairwise(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -87,7 +88,7 @@ def pairwise(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Ar
 
 def full_precision() -> lax.PrecisionLike:
     """The highest, unless the user has set JAX's default."""
-    return jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
+    return _users_default() or "highest"
 
 
 def check_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
@@ -108,3 +109,26 @@ def check_precision(precision: lax.PrecisionLike) -> lax.PrecisionLike:
 def _matmul(a: Array, b: Array, precision: lax.PrecisionLike) -> Array:
     dtype = working_dtype(a.dtype, b.dtype)
     return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=precision)
+
+
+def _users_default() -> str | None:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+
+
+def _half_matmul(half: np.dtype, a: Array, b: Array) -> Array:
+    a, b = a.astype(half), b.astype(half)
+    return jnp.matmul(a, b, precision="default", preferred_element_type=jnp.float32)
+
+
+def _half_pullback(
+    half: np.dtype, operands: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
+    a, b = operands
+    for_a, for_b = _half_matmul(half, cotangent, b.mT), _half_matmul(half, a.mT, cotangent)
+    return rules.summed_to(for_a, a), rules.summed_to(for_b, b)
+
+
+# JAX's own transpose would take float32 operands and round its result. A `DotAlgorithm` has the
+# right one, but XLA cannot compile that for float16 vectors, nor for bfloat16 on a T4.
+_in_half = jax.custom_vjp(_half_matmul, nondiff_argnums=(0,))
+_in_half.defvjp(lambda half, a, b: (_half_matmul(half, a, b), (a, b)), _half_pullback)

@@ -13,10 +13,12 @@ from jax_relax._core import rules
 from jax_relax._core.logits import nan_where
 from jax_relax._kernels import attention_kernels as kernels
 from jax_relax._kernels.batching import batched
-from jax_relax._kernels.launch import launch
+from jax_relax._kernels.launch import launch, shared_memory
 
 _BLOCK = kernels.BLOCK.value
 _NARROWEST_HEAD = 16
+# The shared memory of the backward kernels at three stages, for a head of 128. An L4 has 99 KiB.
+_WIDE_BACKWARD_BYTES = 106 * 1024
 
 # For `batched`: queries, keys, key heads, the query heads of each, and the head's width.
 _QUERY, _KEY, _PER_QUERY, _STATE, _KEY_PER_HEAD = "QhgD", "KhD", "hgQ", "hgSQ", "KhgD"
@@ -173,6 +175,7 @@ def _run(
         k,
         *others,
         num_warps=4,
+        num_stages=_stages(kernel, width),
         TQ=queries,
         TK=keys,
         H=key_heads * group,
@@ -182,3 +185,9 @@ def _run(
         SQUARE=int(static.square),
         CAUSAL=int(static.causal),
     )
+
+
+def _stages(kernel: triton.JITFunction, width: int) -> int:
+    """How many blocks a kernel loads ahead: three, unless they would not fit the card."""
+    is_wide_backward = width > 64 and kernel in (kernels.query_gradient, kernels.key_gradients)
+    return 2 if is_wide_backward and shared_memory() < _WIDE_BACKWARD_BYTES else 3

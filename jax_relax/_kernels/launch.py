@@ -14,6 +14,7 @@ def launch(
     out_types: tuple[jax.ShapeDtypeStruct, ...],
     *arrays: Array,
     num_warps: int,
+    num_stages: int = 3,
     **constants: Any,
 ) -> tuple[Array, ...]:
     """Runs `kernel(*arrays, *outputs, **constants)` on a grid of one axis.
@@ -26,6 +27,11 @@ def launch(
         out_type=out_types,
         grid=(programs,),
         num_warps=num_warps,
-        num_stages=3,
+        num_stages=num_stages,
         **constants,
     )
+
+
+def shared_memory() -> int:
+    """The bytes of shared memory that the card gives a block. 0 in Triton's interpreter."""
+    return getattr(jax.devices()[0], "shared_memory_per_block_optin", 0)

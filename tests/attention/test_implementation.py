@@ -41,6 +41,16 @@ def test_without_a_gpu_fused_is_the_xla_path(call, backend, monkeypatch):
         assert_close(call(implementation=implementation), call(), 0)
 
 
+@pytest.mark.parametrize("capability", ["7.0", "7.5", "gfx942", "gfx90a:sramecc+:xnack-"])
+@each_call
+def test_on_an_old_card_or_on_rocm_fused_is_the_xla_path(call, capability, backend, monkeypatch):
+    expected, card = call(), types.SimpleNamespace(compute_capability=capability)
+    backend("gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [card])
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    assert_close(call(implementation="fused"), expected, 0)
+
+
 @each_call
 def test_on_a_gpu_a_missing_extra_is_an_error_even_after_a_call_on_a_cpu(
     call, backend, monkeypatch

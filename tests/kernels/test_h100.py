@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_relax as rx
-from benchmarks import h100
+from benchmarks import cards
 from benchmarks.timing import value_and_gradient
 
 Type = jax.ShapeDtypeStruct
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.optimised
 
 @pytest.fixture(autouse=True)
 def _for_an_h100():
-    with h100.kernels():
+    with cards.H100.kernels():
         yield
 
 
@@ -31,7 +31,7 @@ def compile_step(function, *inputs, **fixed):
     def step(inputs, fixed, cotangent):
         return value_and_gradient(functools.partial(function, **fixed), inputs, cotangent)
 
-    return h100.compile_for_h100(step, inputs, fixed, inputs[0])
+    return cards.H100.compile(step, inputs, fixed, inputs[0])
 
 
 def launches(compiled):
@@ -57,7 +57,7 @@ def launches(compiled):
 def test_rows_take_two_kernels_and_move_each_array_once(shape, axis, alpha, dtype):
     logits = Type(shape, dtype)
     compiled = compile_step(functools.partial(entmax, axis=axis, alpha=alpha), logits)
-    counts = h100.count(compiled)
+    counts = cards.count(compiled)
     assert (counts.kernels, counts.waits, len(launches(compiled))) == (2, 0, 2)
     assert counts.bytes <= 5.01 * math.prod(shape) * logits.dtype.itemsize
 
@@ -71,7 +71,7 @@ def test_a_mask_and_a_learned_temperature_add_only_their_own_bytes(classes):
         Type((8, 1, 1), "float32"),
         where=Type((8, 1, 16, classes), bool),
     )
-    counts = h100.count(compiled)
+    counts = cards.count(compiled)
     assert counts.waits == 0 and counts.bytes <= 5.1 * 2 * math.prod(logits.shape)
 
 
@@ -90,7 +90,7 @@ def test_attention_at_8192_tokens(learned):
 
     inputs = *[Type((2, 8192, 8, 64), "bfloat16")] * 3, Type((8, 1, 1), "float32")
     compiled = compile_step(attend, *inputs, key_value_seq_lengths=Type((2,), "int32"))
-    assert len(launches(compiled)) == 4 and h100.count(compiled).waits == 0
+    assert len(launches(compiled)) == 4 and cards.count(compiled).waits == 0
     assert compiled.memory_analysis().temp_size_in_bytes <= 128 * 2**20
 
 
@@ -113,7 +113,7 @@ def test_more_heads_than_the_second_axis_of_a_grid_holds(monkeypatch):
 
 
 def sharded(shape, spec, axis_type=AxisType.Auto):
-    mesh = Mesh(h100.devices(4), "x", axis_types=(axis_type,))
+    mesh = Mesh(cards.H100.devices(4), "x", axis_types=(axis_type,))
     return Type(shape, "bfloat16", sharding=NamedSharding(mesh, spec))
 
 
@@ -139,7 +139,7 @@ def test_rows_run_on_each_shard_when_only_jit_knows_the_mesh():
 
 
 def test_shard_map_must_cover_the_mesh():
-    mesh = Mesh(h100.devices(4).reshape(2, 2), ("x", "y"))
+    mesh = Mesh(cards.H100.devices(4).reshape(2, 2), ("x", "y"))
     logits = Type((8, 8, 128), "float32", sharding=NamedSharding(mesh, P("x", "y")))
 
     def over(*axes):
@@ -165,4 +165,4 @@ def test_attention_runs_on_each_shard(spec, axis_type, batch, key_heads):
 @pytest.mark.parametrize("function", [lambda x: entmax(x, 1), lambda x: attention(x, x, x)])
 def test_a_sharded_class_axis_or_sequence_is_refused(function):
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"whole on one device.*shard_map"):
-        h100.compile_for_h100(function, sharded((4, 32, 2, 16), P(None, "x")))
+        cards.H100.compile(function, sharded((4, 32, 2, 16), P(None, "x")))
