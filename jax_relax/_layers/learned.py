@@ -21,6 +21,11 @@ def check_initial_temperature(temperature: Any, floor: float) -> None:
             "A temperature cannot be both scheduled and learned. Pass a number to start from, or "
             "learn_temperature=False."
         )
+    if isinstance(temperature, str):
+        raise ValueError(
+            "temperature='auto' is fitted anew in each call, so learn_temperature=True has nothing "
+            "to learn. Pass a number to start from, or learn_temperature=False."
+        )
     known_floor, known = concrete("min_temperature", floor), concrete("temperature", temperature)
     if known_floor is None or known_floor.ndim or not 0 < known_floor < np.inf:
         raise ValueError(f"min_temperature must be one positive, finite number, got {floor!r}.")

@@ -16,6 +16,7 @@ from jax_relax._elementwise.hard_concrete import (
     noise_free_gates,
 )
 from jax_relax._layers.noisy import Noisy
+from jax_relax._layers.relaxed import at_step
 from jax_relax._layers.tokens import check_features
 
 default_logits_init = jax.nn.initializers.zeros
@@ -34,12 +35,17 @@ class Pruning(Noisy):
 
     def expected_l0(self) -> Array:
         """The expected number of open gates in training: a scalar to add to the loss."""
-        logits = self._wide_logits()
-        return hard_concrete_l0(logits, temperature=self.temperature, stretch=self.stretch).sum()
+        logits, temperature = self._wide_logits(), at_step(self.temperature, None)
+        return hard_concrete_l0(logits, temperature=temperature, stretch=self.stretch).sum()
 
     def _check(self) -> None:
         checks.check_count("features", self.features)
         check_stretch(self.stretch)
+        if callable(self.temperature) or isinstance(self.temperature, str):
+            raise ValueError(
+                "HardConcrete's temperature sets its gates' distribution, and cannot be 'auto' or "
+                f"a schedule; got {self.temperature!r}. Pass a number, or the value schedule(step)."
+            )
 
     def _wide_logits(self) -> Array:
         # Indexing unwraps an NNX variable, and leaves Linen's array as it is.
@@ -52,8 +58,11 @@ class Pruning(Noisy):
         if checks.check_flag("deterministic", self._is_deterministic(deterministic)):
             gates = noise_free_gates(logits, **options)
         else:
-            key = self._draw_key(key_source)
-            gates = hard_concrete(key, logits, temperature=self.temperature, **options)
+            key, temperature = (
+                self._draw_key(key_source),
+                at_step(self.temperature, None),
+            )
+            gates = hard_concrete(key, logits, temperature=temperature, **options)
         # In float32 at least, since a gate's cotangent is a sum over the batch.
         dtype = checks.working_dtype(inputs.dtype, gates.dtype)
         product = inputs.astype(dtype) * lax.broadcast_to_rank(gates.astype(dtype), inputs.ndim)

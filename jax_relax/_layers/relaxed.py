@@ -3,26 +3,28 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_flag
+from jax_relax._core.checks import check_flag, unboxed
 from jax_relax._layers import learned
+from jax_relax._layers.annealing import above_zero
 from jax_relax._layers.noisy import Noisy
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.reinmax import ReinMax
 
 Schedule = Callable[[Any], Any]
+Temperature = ArrayLike | Literal["auto"]
 
 
 class CallOptions(TypedDict):
     """The keywords that one call of a module passes to a selection function."""
 
     method: Method
-    temperature: ArrayLike
+    temperature: Temperature
     hard: bool
     key: Array | None
     forward_mode: bool
@@ -33,7 +35,7 @@ class Relaxed(Noisy):
     """A base for the modules of both APIs, which add storage, a mode and a source of keys."""
 
     method: str | Method = "softmax"
-    temperature: ArrayLike | Schedule = 1.0
+    temperature: Temperature | Schedule = 1.0
     hard: bool = True
     learn_temperature: bool = False
     min_temperature: float = 0.01
@@ -41,11 +43,11 @@ class Relaxed(Noisy):
     forward_mode: bool = False
     rng_collection: str = "sample"
 
-    def current_temperature(self, step: ArrayLike | None = None) -> ArrayLike:
-        """The temperature in force: the constant, the learned value, or the schedule at `step`."""
+    def current_temperature(self, step: ArrayLike | None = None) -> Temperature:
+        """The temperature in force: as given, as learned, or the schedule's at `step`."""
         if self.learn_temperature:
             return learned.from_raw_temperature(self._raw("temperature"), self.min_temperature)
-        return _at_step(self.temperature, step)
+        return at_step(self._given_temperature(), step)
 
     def current_method(self) -> Method:
         """The method in force while training, as an object that holds any learned alpha."""
@@ -54,12 +56,21 @@ class Relaxed(Noisy):
             return learned.with_alpha(method, learned.from_raw_alpha(self._raw("alpha")))
         return method
 
+    def _given_temperature(self) -> Temperature | Schedule:
+        """The constructor's argument, with any default of None resolved."""
+        return self.temperature
+
     def _check(self) -> None:
         """Raises for the constructor arguments that are wrong whatever the input."""
         method = as_method(self.method)
         method.checked()
+        temperature = self._given_temperature()
+        if isinstance(temperature, str) and temperature != "auto":
+            raise ValueError(
+                f"temperature must be a number, a schedule or 'auto', got {temperature!r}."
+            )
         if check_flag("learn_temperature", self.learn_temperature):
-            learned.check_initial_temperature(self.temperature, self.min_temperature)
+            learned.check_initial_temperature(temperature, self.min_temperature)
             if isinstance(method, ReinMax):
                 warnings.warn(
                     "learn_temperature=True cannot learn with ReinMax, which gives its temperature "
@@ -73,7 +84,7 @@ class Relaxed(Noisy):
         """The learned options, under the names that checkpoints store."""
         initial = {}
         if self.learn_temperature:
-            raw = learned.to_raw_temperature(self.temperature, self.min_temperature)
+            raw = learned.to_raw_temperature(self._given_temperature(), self.min_temperature)
             initial["raw_temperature"] = raw
         if self.learn_alpha:
             initial["raw_alpha"] = learned.to_raw_alpha(as_method(self.method))
@@ -85,7 +96,7 @@ class Relaxed(Noisy):
 
     def _options(
         self,
-        temperature: ArrayLike | Schedule | None,
+        temperature: Temperature | Schedule | None,
         step: ArrayLike | None,
         deterministic: bool | None,
         key_source: Any,
@@ -98,7 +109,7 @@ class Relaxed(Noisy):
             method = noise_free(method)
         return CallOptions(
             method=method,
-            temperature=_at_step(temperature, step),
+            temperature=at_step(temperature, step),
             hard=self.hard,
             key=self._draw_key(key_source) if method.needs_key else None,
             forward_mode=self.forward_mode,
@@ -116,12 +127,13 @@ def noise_free(method: Method) -> Method:
     return quiet
 
 
-def _at_step(temperature: ArrayLike | Schedule, step: ArrayLike | None) -> ArrayLike:
+def at_step(temperature: Temperature | Schedule, step: ArrayLike | None) -> Temperature:
+    """The temperature at `step`. A schedule may reach 0, and so may an array, as its value."""
     if not callable(temperature):
-        return temperature
+        return above_zero(temperature) if isinstance(unboxed(temperature), Array) else temperature
     if step is None:
         raise ValueError(
             "temperature is a schedule, but the call has no step. Pass step=, or a number as "
             "temperature=."
         )
-    return temperature(step)
+    return above_zero(temperature(step))

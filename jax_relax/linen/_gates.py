@@ -6,8 +6,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._elementwise.gate import gate
+from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.pruning import Pruning, default_logits_init
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax.linen._module import RelaxedModule, Stream
 
 
@@ -28,13 +29,15 @@ class Gate(RelaxedModule, kw_only=True):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
     ) -> Array:
         """Returns an array with the shape and dtype of `logits`. Arguments as in `OneHot`."""
-        return gate(logits, where=where, **self._options(temperature, step, deterministic, rng))
+        options = self._options(temperature, step, deterministic, rng)
+        logits = held_at_zero(logits, options["temperature"])
+        return gate(logits, where=where, **options)
 
 
 class HardConcrete(Stream, Pruning, nn.Module, kw_only=True):

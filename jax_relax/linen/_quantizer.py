@@ -11,7 +11,7 @@ from jax_relax._layers.quantizers.codes import QuantizerOutput
 from jax_relax._layers.quantizers.residual import Residual, default_codebooks_init
 from jax_relax._layers.quantizers.scalar import Scalar
 from jax_relax._layers.quantizers.vector import Quantizer, default_codebook_init
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax.linen._module import RelaxedModule
 
 
@@ -61,7 +61,7 @@ class VectorQuantizer(Quantizer, RelaxedModule, kw_only=True):
         inputs: ArrayLike,
         *,
         mask: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,

@@ -4,7 +4,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_relax._core.axes import Axis
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.annealing import held_at_zero
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax._selection.argmax import argmax
 from jax_relax._selection.gather import gather
 from jax_relax._selection.one_hot import one_hot
@@ -36,7 +37,7 @@ class OneHot(RelaxedModule, kw_only=True):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
@@ -46,6 +47,7 @@ class OneHot(RelaxedModule, kw_only=True):
         `rng` is a key to use in place of the stream. Other keywords as in `jax_relax.nnx.OneHot`.
         """
         options = self._options(temperature, step, deterministic, rng)
+        logits = held_at_zero(logits, options["temperature"])
         return one_hot(logits, axis=self.axis, where=where, **options)
 
 
@@ -69,13 +71,14 @@ class Argmax(RelaxedModule, kw_only=True):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
     ) -> Array:
         """Returns the shape of `logits` without the class axes. Arguments as in `OneHot`."""
         options = self._options(temperature, step, deterministic, rng)
+        logits = held_at_zero(logits, options["temperature"])
         return argmax(logits, self.axis, keepdims=self.keepdims, where=where, **options)
 
 
@@ -102,7 +105,7 @@ class Gather(RelaxedModule, kw_only=True):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,
@@ -112,4 +115,5 @@ class Gather(RelaxedModule, kw_only=True):
         Returns `[*batch, *queries, *features]` for each leaf. Keywords as in `OneHot`.
         """
         options = self._options(temperature, step, deterministic, rng)
+        logits = held_at_zero(logits, options["temperature"])
         return gather(values, logits, batch_dims=self.batch_dims, where=where, **options)

@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._elementwise.gate import gate
+from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.pruning import Pruning, default_logits_init
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax.nnx._module import KeySource, RelaxedModule, Stream, params_key
 
 
@@ -37,13 +38,15 @@ class Gate(RelaxedModule):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,
     ) -> Array:
         """Returns an array with the shape and dtype of `logits`. Arguments as in `OneHot`."""
-        return gate(logits, where=where, **self._options(temperature, step, deterministic, rngs))
+        options = self._options(temperature, step, deterministic, rngs)
+        logits = held_at_zero(logits, options["temperature"])
+        return gate(logits, where=where, **options)
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from jax_relax._layers.quantizers.codes import QuantizerOutput
 from jax_relax._layers.quantizers.residual import Residual, default_codebooks_init
 from jax_relax._layers.quantizers.scalar import Scalar
 from jax_relax._layers.quantizers.vector import Quantizer, default_codebook_init
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax.nnx._module import KeySource, Metadata, RelaxedModule, params_key
 
 
@@ -93,7 +93,7 @@ class VectorQuantizer(Quantizer, RelaxedModule):
         inputs: ArrayLike,
         *,
         mask: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,

@@ -6,7 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_relax._core.axes import Axis
-from jax_relax._layers.relaxed import Schedule
+from jax_relax._layers.annealing import held_at_zero
+from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax._selection.argmax import argmax
 from jax_relax._selection.gather import gather
 from jax_relax._selection.one_hot import one_hot
@@ -55,7 +56,7 @@ class OneHot(RelaxedModule):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,
@@ -74,6 +75,7 @@ class OneHot(RelaxedModule):
             An array with the shape and dtype of `logits`.
         """
         options = self._options(temperature, step, deterministic, rngs)
+        logits = held_at_zero(logits, options["temperature"])
         return one_hot(logits, axis=self.axis, where=where, **options)
 
 
@@ -103,13 +105,14 @@ class Argmax(RelaxedModule):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,
     ) -> Array:
         """Returns the shape of `logits` without the class axes. Arguments as in `OneHot`."""
         options = self._options(temperature, step, deterministic, rngs)
+        logits = held_at_zero(logits, options["temperature"])
         return argmax(logits, self.axis, keepdims=self.keepdims, where=where, **options)
 
 
@@ -140,7 +143,7 @@ class Gather(RelaxedModule):
         logits: ArrayLike,
         *,
         where: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,
@@ -150,4 +153,5 @@ class Gather(RelaxedModule):
         Returns `[*batch, *queries, *features]` for each leaf. Keywords as in `OneHot`.
         """
         options = self._options(temperature, step, deterministic, rngs)
+        logits = held_at_zero(logits, options["temperature"])
         return gather(values, logits, batch_dims=self.batch_dims, where=where, **options)

@@ -229,6 +229,8 @@ def test_a_method_of_the_users_own(api):
         ({"method": "sotfmax"}, "Unknown method"),
         ({"method": rx.Gumbel(rx.ReinMax())}, "cannot wrap"),
         ({"learn_temperature": True, "temperature": SCHEDULE}, "both scheduled and learned"),
+        ({"learn_temperature": True, "temperature": "auto"}, "'auto' .* learn_temperature=True"),
+        ({"temperature": "automatic"}, "a schedule or 'auto'"),
         ({"learn_temperature": True, "temperature": 0.01}, "above min_temperature"),
         ({"learn_temperature": True, "min_temperature": 0}, "min_temperature must be"),
         ({"learn_alpha": True}, "exactly one Entmax"),

@@ -15,6 +15,7 @@ from jax_relax._core.checks import check_count, check_flag, concrete, working_dt
 from jax_relax._core.compiled import compiled
 from jax_relax._core.products import check_precision
 from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.quantizers.averages import Averages, update
 from jax_relax._layers.quantizers.codes import (
     QuantizerOutput,
@@ -188,8 +189,10 @@ def _read(
     queries: Array, codebook: Array, options: CallOptions, keep: Array, precision: lax.PrecisionLike
 ) -> tuple[Array, Array]:
     """The code vectors, in the dtype of the queries, and their indices."""
+    # A temperature has the units of a squared distance, so half precision's range is no guide.
+    scored = (held_at_zero(x, options["temperature"], jnp.float32) for x in (queries, codebook))
     read = functools.partial(
-        lookup, queries, codebook, score="l2", where=keep, precision=precision, **options
+        lookup, *scored, score="l2", where=keep, precision=precision, **options
     )
     serials = serial_numbers(len(codebook))
     if options["hard"]:
