@@ -16,7 +16,7 @@ demo: $(VENV)/installed-examples
 	$(BIN)/python examples/pointer_decoder.py
 
 test: $(VENV)/installed-test
-	$(PYTEST) --slice $(ARGS)
+	$(PYTEST) -m quick $(ARGS)
 
 test-all: $(VENV)/installed-test
 	$(PYTEST) $(ARGS)
@@ -28,16 +28,15 @@ test-newest:
 test-kernels:
 	$(WITH_TRITON) kernels-without-gpu
 
-# Two runs, since a kernel is made for the interpreter or the compiler when it is imported.
 kernels-without-gpu: $(VENV)/installed-kernels
-	$(PYTEST) --kernels interpreter tests/kernels $(ARGS)
-	$(PYTEST) --kernels h100 tests/kernels $(ARGS)
+	TRITON_INTERPRET=1 $(PYTEST) tests/kernels $(ARGS)
 
 test-gpu:
 	$(WITH_TRITON) kernels-on-gpu
 
 kernels-on-gpu: $(VENV)/installed-kernels
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) --kernels gpu $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) tests/kernels $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

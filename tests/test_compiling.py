@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from compiling import gpu_forms, set_optimised
 
 import jax_relax as rx
@@ -16,6 +17,7 @@ def test_an_optimised_test_cannot_reuse_code_that_was_compiled_quickly(caplog):
     assert ("Compiling jit(class_weights)" in caplog.text) == (jax.default_backend() == "cpu")
 
 
+@pytest.mark.quick
 def test_the_forms_for_a_gpu_are_those_that_are_lowered_for_one():
     def has_barrier(platform):
         traced = jax.jit(rx.sparsemax).trace(jnp.zeros((2, 100)))

@@ -9,7 +9,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -47,7 +46,6 @@ def run_as_process(port, rank):
     print(json.dumps(np.stack(results).tolist()))
 
 
-@pytest.mark.slow
 def test_two_processes_take_the_step_that_one_does():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -32,7 +32,6 @@ EXAMPLES = sorted(Path(pointer_decoder.__file__).parent.glob("*.py"))
 NOT_RUN = ("common", "gpt2", "hard_prompt")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", [p for p in EXAMPLES if p.stem not in NOT_RUN], ids=lambda p: p.stem
 )
@@ -44,7 +43,6 @@ def test_runs_for_a_few_steps(path, tmp_path, monkeypatch, capsys):
     assert ("Saved" in printed) == any(tmp_path.glob("*.png"))
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("seed", range(3))
 def test_the_pointer_learns_only_through_a_relaxation(seed):
@@ -53,14 +51,12 @@ def test_the_pointer_learns_only_through_a_relaxation(seed):
     assert min(accuracy.values()) >= 0.94
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("method", "bound"), [("gumbel_softmax", 20.7), ("reinmax", 20.1)])
 def test_the_vae(method, bound):
     assert categorical_vae.run(method)[-1][1] <= bound
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_gates_and_rounding_train():
     assert binary_vae.run("reinmax")[-1][1] <= 19.9
@@ -69,14 +65,12 @@ def test_gates_and_rounding_train():
     assert ternary_network.run("rx.quantize")[-1][1] >= 0.96
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_plain_samples_train_under_expectation():
     assert binary_vae.run("expectation")[-1][1] <= 19.9
     assert policy_gradient.run("per episode")[-1][1] >= 0.95
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_orders_matchings_and_paths_train():
     assert sort_numbers.run("SoftSort matrix")[-1][1] >= 0.45
@@ -85,7 +79,6 @@ def test_orders_matchings_and_paths_train():
     assert untrained < 0.1 and trained > 0.4
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_restarts_use_the_codes_and_a_capacity_keeps_the_accuracy():
     error, counts = large_codebook.run("restart_unused")
@@ -93,14 +86,12 @@ def test_restarts_use_the_codes_and_a_capacity_keeps_the_accuracy():
     assert mixture_of_experts.run("capacity")[0][-1][1] >= 0.95
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_upstream_networks_train_through_the_choice():
     assert channel_argmax.run("", rx.argmax)[-1][1] > 0.9
     assert edge_types.run("", rx.one_hot)[-1][1] < 0.1
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_transformer_learns_with_sparse_weights():
     curve, weights = sparse_attention.run("entmax15")

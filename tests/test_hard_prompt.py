@@ -66,7 +66,6 @@ def test_the_forward_pass(weights):
     assert_close(found, [next_logits(weights, tokens[: n + 1]) for n in range(5)], 1e-4)
 
 
-@pytest.mark.slow
 def test_the_script_prints_its_prompts_with_their_losses(weights, tmp_path, capsys):
     sentence = [7, 2, 9]
     tokenizer = types.SimpleNamespace(

@@ -87,6 +87,7 @@ PICKS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", PICKS)
 def test_relax(name, with_and_without):
     expected = jax.grad(functools.partial(rx.gather, TABLE))(SCORES)
@@ -108,6 +109,7 @@ def test_diagnose(with_and_without):
     assert str(flagged) == str(plain)
 
 
+@pytest.mark.quick
 def test_the_flags_that_the_functions_read_are_still_there(with_and_without):
     def read():
         with jax_internals.without_scan3():

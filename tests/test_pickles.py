@@ -14,7 +14,7 @@ import jax_relax as rx
 
 RELEASED = Path(__file__).with_name("released.pickle")
 
-pytestmark = pytest.mark.every_case
+pytestmark = pytest.mark.quick
 
 
 @pytest.fixture(scope="module")

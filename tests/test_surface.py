@@ -17,7 +17,7 @@ LAYERS = ["_core", "_kernels", "_methods", "_selection", "_losses", "_elementwis
 LAYERS += ["_attention", "_transforms", "_layers", "linen", "nnx"]
 PACKAGE = Path(rx.__file__).parent
 
-pytestmark = pytest.mark.every_case
+pytestmark = pytest.mark.quick
 
 
 def signature(function):

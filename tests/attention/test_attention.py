@@ -59,6 +59,7 @@ def test_any_number_of_batch_axes_and_as_many_keys_as_queries(batch, either_way)
     assert_close(with_cotangents(attention(**limits), inputs), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("batched", [True, False])
 def test_with_softmax_it_is_its_namesake(batched):
     inputs = QKV | {"value": normal(2, 2, 9, 2, 5), "bias": normal(4, 1, 4, 7, 9)}
@@ -71,7 +72,6 @@ def test_with_softmax_it_is_its_namesake(batched):
     assert_close(with_cotangents(attention(method="softmax", **options), inputs), theirs)
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (jnp.bfloat16, 6e-3)])
 def test_at_a_size_that_is_chunked_in_earnest(dtype, tolerance, form):
@@ -89,6 +89,7 @@ def test_the_cotangents_of_many_chunks_add_up_in_float32(tiny_chunks):
     assert gradient.item() == jnp.bfloat16(3000)
 
 
+@pytest.mark.quick
 def test_an_alpha_for_each_head_is_learned(either_way, float64):
     inputs, alphas = jax.tree.map(np.float64, QKV), np.array([1.1, 1.4, 1.7, 1.95])[:, None, None]
 
@@ -200,7 +201,6 @@ def test_memory_at_16384_tokens(options):
     assert memory_of_the_gradient(16_384, **options) <= 384 * 2**20
 
 
-@pytest.mark.slow
 @pytest.mark.optimised
 def test_memory_is_linear_in_the_length():
     assert memory_of_the_gradient(65_536) <= 8.5 * memory_of_the_gradient(8192)

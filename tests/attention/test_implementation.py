@@ -33,6 +33,7 @@ def backend(monkeypatch):
     return lambda name: monkeypatch.setattr(jax, "default_backend", lambda: name)
 
 
+@pytest.mark.quick
 @each_call
 def test_without_a_gpu_fused_is_the_xla_path(call, backend, monkeypatch):
     backend("tpu")
@@ -41,6 +42,7 @@ def test_without_a_gpu_fused_is_the_xla_path(call, backend, monkeypatch):
         assert_close(call(implementation=implementation), call(), 0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("capability", ["7.0", "7.5", "gfx942", "gfx90a:sramecc+:xnack-"])
 @each_call
 def test_on_an_old_card_or_on_rocm_fused_is_the_xla_path(call, capability, backend, monkeypatch):
@@ -63,6 +65,7 @@ def test_on_a_gpu_a_missing_extra_is_an_error_even_after_a_call_on_a_cpu(
         call(implementation="fused")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("jax_version", "theirs"), [((0, 12, 1), (0, 4, 1)), ((0, 11, 2), (0, 3, 1))]
 )
@@ -76,7 +79,6 @@ def test_an_incompatible_pair_is_an_error(jax_version, theirs, backend, monkeypa
         rx.sparsemax(X, implementation="fused")
 
 
-@pytest.mark.slow
 def test_no_kernel_is_imported_until_it_is_to_run():
     code = (
         "import sys, jax_relax as rx, jax_relax.nnx, jax_relax.linen;"

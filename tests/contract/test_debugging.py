@@ -1,7 +1,7 @@
 """Point 9 under JAX's debugging aids, which must find nothing in a correct call."""
 
+import contract_checks as checks
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from checking import assert_close
@@ -11,8 +11,6 @@ from contract_cases import (
     METHODS,
     SIMPLEX_MAPS,
     SOFT_LOOKUP,
-    SOME_MASKED,
-    VALUES,
     over,
 )
 
@@ -21,16 +19,9 @@ import jax_relax as rx
 CASES = [*COVERING, *SIMPLEX_MAPS, SOFT_LOOKUP]
 
 
-def with_gradient(case, logits=LOGITS, **options):
-    return jax.value_and_grad(lambda x: jnp.sin(case(x, VALUES, **options)).sum())(logits)
-
-
 @over([case for case in CASES if case.method.needs_key])
 def test_no_key_is_used_twice(case):
-    expected = with_gradient(case, key=jax.random.key(0))
-    with jax.debug_key_reuse(True):
-        assert_close(with_gradient(case, key=jax.random.key(0)), expected)
-        assert_close(jax.jit(lambda k: with_gradient(case, key=k))(jax.random.key(0)), expected)
+    checks.no_key_is_used_twice(case)
 
 
 def test_a_users_method_under_noise_uses_its_key_once():
@@ -41,6 +32,7 @@ def test_a_users_method_under_noise_uses_its_key_once():
         assert_close(jax.jit(step)(LOGITS, jax.random.key(0)), expected)
 
 
+@pytest.mark.quick
 def test_a_key_that_the_caller_uses_twice_is_still_caught():
     def twice(key):
         return rx.gumbel_softmax(key, LOGITS) + rx.gumbel_softmax(key, LOGITS)
@@ -51,13 +43,9 @@ def test_a_key_that_the_caller_uses_twice_is_still_caught():
 
 @over(CASES)
 def test_no_step_makes_a_nan(case):
-    where = SOME_MASKED & (np.arange(4) > 0)[:, None]
-    with jax.disable_jit(), jax.debug_nans(True):
-        value, gradient = with_gradient(case, where=where)
-    assert np.isfinite(value) and np.isfinite(gradient).all()
+    checks.no_step_makes_a_nan(case)
 
 
-@pytest.mark.slow
 def test_no_step_of_the_solver_makes_a_nan():
     logits = np.where(np.arange(40) % 7 > 0, np.linspace(-1, 1, 40), -np.inf).astype("f4")
     maps = [rx.sparsemax, rx.entmax, lambda x: rx.entmax(x, alpha=3), lambda x: rx.k_hot(x, 3)]

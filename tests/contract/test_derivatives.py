@@ -1,5 +1,6 @@
 """Derivatives at every order, against finite differences and the stop-gradient idiom."""
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,26 +25,7 @@ SMOOTH = [case for case in COVERING if not case.hard and case.name != "take"] + 
 
 @over(SMOOTH)
 def test_soft_derivatives_match_finite_differences(case, float64):
-    inputs = {"logits": LOGITS, "values": VALUES, "temperature": 0.8}
-    if case.method_name in ("entmax1.3", "user"):
-        inputs["method"] = case.method
-    point, unravel = ravel_pytree(jax.tree.map(np.float64, inputs))
-    direction = np.float64(oracles.normal(3, point.size))
-
-    def loss(point):
-        return jnp.sin(case(**unravel(point), where=SOME_MASKED)).sum()
-
-    @jax.jit
-    def along(step):
-        gradient = jax.value_and_grad(loss)
-        (value, slope), (_, curvature) = jax.jvp(
-            gradient, (point + step * direction,), (direction,)
-        )
-        return value, slope, curvature
-
-    (_, slope, curvature), ahead, behind = along(0.0), along(1e-6), along(-1e-6)
-    assert_close(slope @ direction, (ahead[0] - behind[0]) / 2e-6, 1e-6)
-    assert_close(curvature, (ahead[1] - behind[1]) / 2e-6, 1e-6)
+    checks.soft_derivatives_match_finite_differences(case)
 
 
 def idiom(logits, temperature):
@@ -59,6 +41,7 @@ IDIOMS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "forward_mode"),
     [("one_hot", False), ("argmax", True), ("gather", False), ("gather", True)],

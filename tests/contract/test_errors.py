@@ -41,12 +41,14 @@ def test_an_empty_class_axis(case):
         case(LOGITS[:, :0], VALUES[:, :0])
 
 
+@pytest.mark.quick
 @over([case for case in COVERING if case.method.needs_key and case.name != "rounding"])
 def test_a_missing_key(case):
     with pytest.raises(ValueError, match=r"needs a key: pass key=jax.random.key"):
         case(LOGITS, VALUES, key=None)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", [n for n, method in METHODS.items() if not method.has_soft_value])
 def test_pairings_without_a_meaning_are_refused_by_name(name):
     method = METHODS[name]
@@ -76,6 +78,7 @@ def sample(method, key=KEY):
 TOO_LONG = jax.ShapeDtypeStruct((2**24 + 1,), jnp.float32)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -1,6 +1,7 @@
 """Point 8: ordinary inputs work."""
 
 import chex
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,19 +21,12 @@ def test_integer_masks_and_old_style_keys(case):
 
 @over(COVERING)
 def test_an_empty_batch_gives_an_empty_result(case):
-    def run(logits):
-        return case(logits, VALUES if case.name == "lookup" else VALUES[:1])
-
-    result, pullback = jax.vjp(run, LOGITS[:0])
-    assert result.shape == (0, *jax.eval_shape(case, LOGITS, VALUES).shape[1:])
-    assert pullback(result)[0].shape == (0, 8)
+    checks.an_empty_batch_gives_an_empty_result(case)
 
 
 @over([case for case in COVERING if case.name in ("one_hot", "gather")])
 def test_a_single_class_always_wins(case):
-    result, pullback = jax.vjp(lambda x: case(x, VALUES[:, :1]), LOGITS[:, :1])
-    assert_close(result, VALUES[:, 0] if case.name == "gather" else np.ones((4, 1)))
-    assert_close(pullback(result)[0], np.zeros((4, 1)))
+    checks.a_single_class_always_wins(case)
 
 
 @pytest.mark.parametrize("axis", [0, -2, 3, (1, 2), (3, -4), [2]])
@@ -45,6 +39,7 @@ def test_any_class_axes_with_broadcast_masks_and_temperatures(axis):
     assert_close(rx.softmax(logits, axis, temperature=temperature, where=where), expected)
 
 
+@pytest.mark.quick
 def test_lists_and_float64_numpy_arrays():
     assert_close(rx.sparsemax([1.0, 0.5, 9.0], where=[True, True, False]), [0.75, 0.25, 0])
     assert_close(rx.sparsemax(np.array([2.0, 1.0]), temperature=np.int64(2)), [0.75, 0.25])

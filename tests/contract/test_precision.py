@@ -1,6 +1,6 @@
 """Point 2: dtypes, and error against float64."""
 
-import jax
+import contract_checks as checks
 import jax.numpy as jnp
 import numpy as np
 import oracles
@@ -23,20 +23,12 @@ MAPS = {
 }
 
 
-def hard_rows(classes):
-    noise = oracles.normal(0, classes)
-    # A lone leader above a crowd, where a threshold's rounding counts once for each member.
-    crowd = np.where(np.arange(classes) == 0, 0.7, noise * 1e-5)
-    heavy_tail = -(np.arange(classes) ** 0.25) / 20
-    return np.float32([noise, noise / 20, noise * 1e-4, 1e6 + noise, crowd, heavy_tail, 0 * noise])
-
-
 @pytest.mark.optimised
 @pytest.mark.parametrize("classes", [5, 300, 50_000])
 @pytest.mark.parametrize("name", MAPS)
 def test_float32_error_is_below_1e_5_per_row(name, classes):
     function, oracle = MAPS[name]
-    logits, temperature = hard_rows(classes), np.float32(0.9)
+    logits, temperature = checks.hard_rows(classes), np.float32(0.9)
     error = np.float64(function(logits, temperature=temperature)) - oracle(
         np.float64(logits) / np.float64(temperature)
     )
@@ -52,16 +44,7 @@ def test_float64_is_computed_in_float64(name, float64):
 
 @over(COVERING)
 def test_result_and_gradient_dtypes(case, float64):
-    for dtype in jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64:
-
-        def both(*args):
-            result, pullback = jax.vjp(case, *args)
-            return result, pullback(result)
-
-        result, gradients = jax.eval_shape(both, LOGITS.astype(dtype), VALUES.astype(dtype))
-        index = case.name in ("argmax", "argmin") and dtype != jnp.float64
-        assert result.dtype == (jnp.float32 if index else dtype)
-        assert [gradient.dtype for gradient in gradients] == [dtype, dtype]
+    checks.result_and_gradient_dtypes(case)
 
 
 # These cases compute in the narrow dtype themselves.
@@ -83,6 +66,7 @@ def test_integer_logits_give_float32(dtype):
     assert (rx.argmax(logits), rx.argmin(logits)) == (1, 0)
 
 
+@pytest.mark.quick
 def test_large_integer_logits_keep_their_order():
     limits = np.iinfo(np.int32)
     logits = np.array([limits.max - 1, limits.max, limits.min + 1, limits.min], np.int32)

@@ -77,6 +77,7 @@ def test_products_of_bfloat16_operands_accumulate_in_float32():
     assert lookup.pop("highest") == 2 and set(lookup) == {"bf16_bf16_f32"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "half"), [(jnp.bfloat16, "bf16"), (jnp.float16, "f16")])
 @pytest.mark.parametrize("precision", [None, "default"])
 def test_a_gpu_is_given_half_precision_operands_as_they_are(dtype, half, precision):
@@ -121,6 +122,7 @@ def test_a_gpus_half_precision_products_have_every_order_and_mode(name, hard, gp
     assert_close(jax.tree.map(np.float32, jax.jit(derivatives)(*narrow)), wide, 1e-2)
 
 
+@pytest.mark.quick
 def test_a_gpus_half_precision_products_share_a_table_among_devices(gpu_form):
     def loss(logits, table):
         return rx.gather(table, logits, batch_dims=0, hard=False).astype("float32").sum()[None]

@@ -1,5 +1,6 @@
 """Points 1 to 5 again, on arrays large enough for the code paths that XLA takes in training."""
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,37 +42,10 @@ OTHERS = {
 pytestmark = pytest.mark.optimised
 
 
-def check_edge_rows(name, shape, axis):
-    function, oracle = WEIGHTS[name]
-    logits = np.moveaxis(oracles.normal(0, *shape), axis, -1).copy()
-    cotangent, where = oracles.normal(1, *logits.shape), np.ones(logits.shape, bool)
-    clean = np.float64(logits)
-    logits[0, -1] = logits[1, 0] = logits[2, 5] = np.nan
-    where[3] = False
-    logits[4, ::2], where[4, ::2], clean[4, ::2] = np.nan, False, -np.inf
-    logits[5, 1::2] = clean[5, 1::2] = -np.inf
-    logits[6, [1, 4, -1]], clean[6], clean[6, [1, 4, -1]] = np.inf, -np.inf, 0
-    logits[7] = clean[7] = 1e6 + logits[7]
-    logits[8] = clean[8] = 0
-    logits[9, :3] = clean[9, :3] = np.finfo(np.float32).min
-
-    @jax.jit
-    def both(logits, where, cotangent):
-        weights, pullback = jax.vjp(lambda x: function(x, axis=axis, where=where), logits)
-        return weights, pullback(cotangent)[0]
-
-    results = both(*(np.moveaxis(x, -1, axis) for x in (logits, where, cotangent)))
-    weights, gradient = (np.moveaxis(np.float64(x), axis, -1) for x in results)
-    assert np.isnan(weights[:3]).all() and np.isnan(gradient[:3]).all()
-    assert not (weights[3].any() or gradient[3].any())
-    assert np.abs(weights[4:] - oracle(clean[4:])).sum(axis=-1).max() <= 1e-5
-    assert np.isfinite(gradient[4:]).all() and not gradient[clean == -np.inf].any()
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_edge_rows(name, shape):
-    check_edge_rows(name, *SHAPES[shape])
+    checks.edge_rows(*WEIGHTS[name], *SHAPES[shape])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -79,7 +53,7 @@ def test_edge_rows(name, shape):
 def test_edge_rows_in_the_forms_for_a_gpu(name, shape, gpu_form):
     if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12):
         pytest.skip("These forms rely on jnp.max, which drops NaN on this CPU back end.")
-    check_edge_rows(name, *SHAPES[shape])
+    checks.edge_rows(*WEIGHTS[name], *SHAPES[shape])
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (11, 20_000)])

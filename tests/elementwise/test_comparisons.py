@@ -66,6 +66,7 @@ def test_a_sampling_method_samples():
     assert set(np.asarray(rx.sign(np.zeros(99), method="gumbel_softmax", key=KEY))) == {-1, 1}
 
 
+@pytest.mark.quick
 def test_sign():
     result, pullback = jax.vjp(rx.sign, AWKWARD)
     assert np.asarray(result).tobytes() == np.asarray(jnp.sign(AWKWARD)).tobytes()

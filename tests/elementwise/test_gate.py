@@ -2,13 +2,13 @@
 
 import dataclasses
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from checking import assert_close, assert_follows, assert_relatively_close, compiled_text
-from contract import test_values
 from contract_cases import GATES, KEEP_ALL, LOGITS, METHODS, SOME_MASKED, over
 from scipy.special import expit
 
@@ -91,6 +91,7 @@ def test_cold_float16_has_no_nan(name):
     assert result.dtype == jnp.float16 and np.isfinite([result, *pullback(result)]).all()
 
 
+@pytest.mark.quick
 def test_a_confident_gate_keeps_its_weight_and_gradient():
     z = np.float32([-80, -20, 15, 20, 80])
     slope = expit(np.float64(z)) * expit(-np.float64(z))
@@ -106,13 +107,13 @@ def test_a_confident_gate_keeps_its_weight_and_gradient():
 
 @over(GATES)
 def test_the_contracts_edge_cases(case):
-    test_values.test_extreme_logits_and_temperatures_stay_finite(case)
-    test_values.test_what_a_masked_slot_holds_changes_nothing(case)
-    test_values.test_a_fully_masked_row_gives_zeros_and_no_gradient(case)
-    test_values.test_a_traced_invalid_temperature_gives_nan(case)
+    checks.extreme_logits_and_temperatures_stay_finite(case)
+    checks.what_a_masked_slot_holds_changes_nothing(case)
+    checks.a_fully_masked_row_gives_zeros_and_no_gradient(case)
+    checks.a_traced_invalid_temperature_gives_nan(case)
 
     result, gradients = case.probe(np.where(SOME_MASKED, LOGITS, np.inf))
-    assert np.all(result[~SOME_MASKED] == 1) and test_values.all_finite(gradients)
+    assert np.all(result[~SOME_MASKED] == 1) and checks.all_finite(gradients)
     (result, gradients), clean = (
         case.probe(np.where(SOME_MASKED, LOGITS, np.nan)),
         case.probe(LOGITS),

@@ -12,6 +12,7 @@ import jax_relax as rx
 KEY = jax.random.key(0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "stretch": (-0.3, 1.05)}], ids=str)
 def test_samples_and_their_l0_follow_the_distribution_function(options):
     temperature, (low, high) = (

@@ -45,6 +45,7 @@ def test_quantize_has_the_learned_step_gradient_per_channel():
     assert_close(pullback(cotangent), (inside * cotangent, by_step.sum(axis=0)), 1e-4)
 
 
+@pytest.mark.quick
 def test_quantize_has_the_idioms_hessian_for_every_argument():
     def idiom(x, step, low, high):
         clipped = jnp.clip(x / step, low, high)

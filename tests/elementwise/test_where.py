@@ -48,6 +48,7 @@ def test_masking_logits_with_a_gate_gives_no_nan():
     assert_close(jax.grad(last_weight)(jnp.array([0.0, 1.0, 1.0])), np.zeros(3))
 
 
+@pytest.mark.quick
 def test_close_branches_keep_their_difference():
     assert_close(jax.grad(lambda c: 0.3 * rx.where(c, 1e6 + 1, 1e6))(1.0), 0.3, 1e-6)
 

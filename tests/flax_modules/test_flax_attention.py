@@ -41,6 +41,7 @@ def test_the_default_is_flaxs_attention(api, broadcast):
     assert_close(ours, theirs)
 
 
+@pytest.mark.quick
 def test_nnx_layer_with_grouped_heads_causal_mask_and_sown_weights():
     mask = np.broadcast_to(MASK, (2, 1, 5, 5))
 

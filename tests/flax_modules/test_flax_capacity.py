@@ -56,6 +56,7 @@ def dense_mixture():
     return jax.device_get(with_gradients(run, KERNEL, EXPERTS, TOKENS))
 
 
+@pytest.mark.quick
 def test_first_choices_go_first_and_padding_takes_no_place(strict):
     x = np.where(MASK[:, None], TOKENS, np.nan).reshape(3, 4, FEATURES)
 

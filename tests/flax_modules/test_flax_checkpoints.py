@@ -66,7 +66,7 @@ def fresh_linen_variables():
     return {name: zeros(name, module) for name, module in build_all("linen", seed=1).items()}
 
 
-@pytest.mark.every_case
+@pytest.mark.quick
 def test_every_variable_is_restored(api, path):
     if api == "linen":
         variables = restore(path, fresh_linen_variables())
@@ -137,7 +137,7 @@ def save_quantizers(api, path):
         checkpointer.save(path, state)
 
 
-@pytest.mark.every_case
+@pytest.mark.quick
 def test_moving_averages_and_residual_codebooks_keep_their_meaning(api):
     modules, fresh = fresh_quantizers(api)
     state = restore(COMMITTED / f"{api}_quantizers", fresh)

@@ -69,7 +69,7 @@ def test_streams_and_modes():
         linen.apply(variables, ones)
 
 
-@pytest.mark.every_case
+@pytest.mark.quick
 def test_the_stored_variables(api):
     """Names, shapes and meaning are a stored format."""
     module = build(api, "HardConcrete", features=2, deterministic=True)

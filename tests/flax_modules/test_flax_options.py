@@ -42,6 +42,7 @@ def test_the_functions_do_not_import_flax():
     assert subprocess.run([sys.executable, "-c", code], cwd=root, check=False).returncode == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_two_apis_take_the_same_arguments(name):
     def defaults(api):

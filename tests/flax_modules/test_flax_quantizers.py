@@ -50,6 +50,7 @@ def scaled_rotation(x, e):
     return (np.eye(len(x)) + turn) * np.linalg.norm(e) / np.linalg.norm(x)
 
 
+@pytest.mark.quick
 def test_rotation_trick(strict):
     layer, x = rx.linen.VectorQuantizer(1, 4, rotation_trick=True), TOKENS.copy()
     code = CODEBOOKS[0, 0]

@@ -1,32 +1,39 @@
+"""These need the `triton` extra. They run on a GPU, or with TRITON_INTERPRET=1 on the CPU."""
+
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
+from kernels import interpreter
 
+from jax_relax._core.implementations import kernels_run_here
 
-@pytest.fixture(scope="session")
-def mode(request):
-    return request.config.getoption("--kernels")
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @pytest.fixture(autouse=True)
-def _run_the_kernels(mode, monkeypatch, strict):
-    if mode == "interpreter":
-        # Not above, since Triton must be imported after TRITON_INTERPRET is set.
-        from kernels import interpreter
-
+def _run_the_kernels(monkeypatch, strict):
+    if IS_INTERPRETED:
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
         monkeypatch.setattr("jax_triton.triton_call", interpreter.triton_call)
-    elif mode == "gpu":
-        assert jax.default_backend() == "gpu", "JAX has no GPU, so XLA would stand in for them."
+    else:
+        assert kernels_run_here(), "XLA would stand in for the kernels. Set TRITON_INTERPRET=1."
 
 
 @pytest.fixture
-def half(mode):
+def half():
     """The interpreter has no bfloat16."""
-    return jnp.float16 if mode == "interpreter" else jnp.bfloat16
+    return jnp.float16 if IS_INTERPRETED else jnp.bfloat16
 
 
 @pytest.fixture
-def several_devices(mode):
-    if mode != "interpreter":
+def several_devices():
+    if not IS_INTERPRETED:
         pytest.skip("Only the interpreter runs the kernels on the CPU's devices.")
+
+
+@pytest.fixture
+def real_gpu():
+    if IS_INTERPRETED:
+        pytest.skip("Too slow to interpret.")

@@ -216,9 +216,7 @@ def test_causal_and_padded_attention_reach_the_kernels_from_flax(api, half, tole
     ],
     ids=["long", "wide", "66,000 heads"],
 )
-def test_sizes_that_need_a_gpu(sizes, qkv, tolerance, mode):
-    if mode != "gpu":
-        pytest.skip("Too slow to interpret.")
+def test_sizes_that_need_a_gpu(sizes, qkv, tolerance, real_gpu):
     inputs, seen = qkv(**sizes), np.tri(sizes["queries"], sizes["keys"], dtype=bool)
     actual = with_cotangents(attention(is_causal=True), inputs)
     assert_close_in_norm(actual, attention_by_oracle(inputs, seen=seen), tolerance["entmax15"])

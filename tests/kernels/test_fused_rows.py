@@ -2,21 +2,13 @@
 
 import functools
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from checking import assert_close, assert_close_in_norm, cotangent_for, with_cotangents
-from contract import (
-    test_debugging,
-    test_devices,
-    test_inputs,
-    test_precision,
-    test_real_sizes,
-    test_transforms,
-    test_values,
-)
 from contract_cases import LOGITS, SOME_MASKED, Case, over
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,19 +39,19 @@ each_alpha = pytest.mark.parametrize("alpha", ALPHAS.values())
 @pytest.mark.parametrize(
     "check",
     [
-        test_values.test_soft_ties_share_equally,
-        test_values.test_extreme_logits_and_temperatures_stay_finite,
-        test_values.test_any_finite_logits_give_weights_in_range,
-        test_values.test_what_a_masked_slot_holds_changes_nothing,
-        test_values.test_a_fully_masked_row_gives_zeros_and_no_gradient,
-        test_values.test_infinite_entries_share_the_mass,
-        test_values.test_an_unmasked_nan_spoils_its_own_row_alone,
-        test_values.test_a_traced_invalid_temperature_gives_nan,
-        test_inputs.test_an_empty_batch_gives_an_empty_result,
-        test_inputs.test_a_single_class_always_wins,
-        test_transforms.test_mapping_over_any_argument_matches_a_loop,
-        test_transforms.test_the_default_is_a_custom_vjp,
-        test_debugging.test_no_step_makes_a_nan,
+        checks.soft_ties_share_equally,
+        checks.extreme_logits_and_temperatures_stay_finite,
+        checks.any_finite_logits_give_weights_in_range,
+        checks.what_a_masked_slot_holds_changes_nothing,
+        checks.a_fully_masked_row_gives_zeros_and_no_gradient,
+        checks.infinite_entries_share_the_mass,
+        checks.an_unmasked_nan_spoils_its_own_row_alone,
+        checks.a_traced_invalid_temperature_gives_nan,
+        checks.an_empty_batch_gives_an_empty_result,
+        checks.a_single_class_always_wins,
+        checks.mapping_over_any_argument_matches_a_loop,
+        checks.the_default_is_a_custom_vjp,
+        checks.no_step_makes_a_nan,
     ],
     ids=lambda check: check.__name__,
 )
@@ -69,21 +61,20 @@ def test_contract(check, case):
 
 @over(CASES)
 def test_pmap_and_shard_map(case, several_devices):
-    test_devices.test_pmap_and_shard_map_with_replicated_parameters(case)
+    checks.pmap_and_shard_map_with_replicated_parameters(case)
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (37, 1003), (11, 20_000), (11, 33_000), (21, 300)])
 @pytest.mark.parametrize("name", ALPHAS)
-def test_edge_rows(name, shape, monkeypatch):
-    oracle = test_real_sizes.WEIGHTS[name][1]
-    monkeypatch.setitem(test_real_sizes.WEIGHTS, name, (fused(ALPHAS[name]), oracle))
-    test_real_sizes.check_edge_rows(name, shape, 0 if shape == (21, 300) else -1)
+def test_edge_rows(name, shape):
+    oracle = functools.partial(oracles.entmax, alpha=ALPHAS[name])
+    checks.edge_rows(fused(ALPHAS[name]), oracle, shape, 0 if shape == (21, 300) else -1)
 
 
 @each_alpha
 @pytest.mark.parametrize("classes", [5, 300, 16_384, 50_000])
 def test_float32_error_is_below_1e_5_per_row(alpha, classes):
-    logits = test_precision.hard_rows(classes)
+    logits = checks.hard_rows(classes)
     expected = oracles.entmax(np.float64(logits) / np.float64(np.float32(0.9)), alpha)
     error = np.float64(fused(alpha)(logits, temperature=0.9)) - expected
     assert np.abs(error).sum(axis=-1).max() <= 1e-5

@@ -26,6 +26,7 @@ def test_the_log_sample_is_finite_for_any_finite_logits():
         assert np.isfinite(rx.log_gumbel_softmax(KEY, logits, temperature=1e-8)).all()
 
 
+@pytest.mark.quick
 def test_the_density_matches_the_concrete_density_after_a_change_of_variables():
     sample, p, t = oracles.softmax(normal(1, 3, 5)), oracles.softmax(LOGITS), 0.7
     terms = p * sample ** (-t - 1) / (p * sample**-t).sum(axis=-1, keepdims=True)

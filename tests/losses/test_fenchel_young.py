@@ -30,6 +30,7 @@ def test_value_and_gradient(alpha):
         assert_close(pullback(jnp.ones((2, 3)))[0], oracles.entmax(LOGITS, alpha) - targets)
 
 
+@pytest.mark.quick
 def test_matches_optax():
     flat, labels = LOGITS.reshape(6, 6), LABELS.ravel()
     assert_close(

@@ -40,6 +40,7 @@ def true_gradient(loss):
     return oracles.gradient(lambda x: oracles.softmax(x) @ loss(np.eye(4)), LOGITS)
 
 
+@pytest.mark.quick
 def test_reinmax_is_unbiased_on_a_quadratic_loss():
     assert_close(enumerated_mean("reinmax", quadratic), true_gradient(quadratic))
 
@@ -73,6 +74,7 @@ def test_gumbel_rao_has_the_mean_of_straight_through_gumbel_and_less_variance():
     assert np.all(rao.var(axis=0) < plain.var(axis=0))
 
 
+@pytest.mark.quick
 def test_gumbel_softmax_is_softmax_of_the_noisy_logits():
     logits = oracles.normal(0, 5, 7)
     expected = oracles.softmax((logits + jax.random.gumbel(KEY, logits.shape)) / 0.7)

@@ -65,6 +65,7 @@ def test_entmax_error_above_alpha_two(alpha):
     assert np.abs(error).sum(axis=-1).max() < 1e-5
 
 
+@pytest.mark.quick
 def test_alpha_per_head():
     logits, alphas = oracles.normal(0, 2, 4, 3, 12), np.float32([1, 1.2, 2, 2.6])
 

@@ -19,6 +19,7 @@ def test_different_methods_never_share_a_pytree_structure():
         assert jax.tree.structure(a) != jax.tree.structure(b)
 
 
+@pytest.mark.quick
 def test_a_method_is_a_pytree_of_its_learnable_fields():
     paths = jax.tree.leaves_with_path((rx.Gumbel(rx.Entmax(1.2)), rx.Perturbed(5)))
     assert [(jax.tree_util.keystr(path), leaf) for path, leaf in paths] == [("[0].base.alpha", 1.2)]

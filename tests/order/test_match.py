@@ -1,12 +1,12 @@
 """`match`, against SciPy's assignment solver and plain Sinkhorn sweeps in float64."""
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from checking import assert_close
-from contract import test_derivatives, test_values
 from contract_cases import ORDER, SOFT_MATCH, over
 from scipy.optimize import linear_sum_assignment
 from scipy.special import logsumexp
@@ -74,6 +74,7 @@ def test_soft_is_sinkhorn_of_the_scores_padded_with_zeros(shape):
     assert np.abs(np.asarray(actual) - expected).sum(axis=-1).max() <= 1e-5
 
 
+@pytest.mark.quick
 def test_the_float32_gradient_matches_finite_differences_and_hard_shares_it():
     scores, cotangent, direction = oracles.normal(0, 3, 4, 6)
 
@@ -88,7 +89,7 @@ def test_the_float32_gradient_matches_finite_differences_and_hard_shares_it():
 
 
 def test_second_derivatives_match_finite_differences(float64):
-    test_derivatives.test_soft_derivatives_match_finite_differences(SOFT_MATCH, float64)
+    checks.soft_derivatives_match_finite_differences(SOFT_MATCH)
 
 
 @pytest.mark.optimised
@@ -113,11 +114,11 @@ def test_cold_and_awkward_problems_converge(shape):
 
 @over([ORDER[-1], SOFT_MATCH])
 def test_the_contracts_edge_cases(case):
-    test_values.test_extreme_logits_and_temperatures_stay_finite(case)
-    test_values.test_what_a_masked_slot_holds_changes_nothing(case)
-    test_values.test_a_fully_masked_row_gives_zeros_and_no_gradient(case)
-    test_values.test_an_unmasked_nan_spoils_its_own_row_alone(case)
-    test_values.test_a_traced_invalid_temperature_gives_nan(case)
+    checks.extreme_logits_and_temperatures_stay_finite(case)
+    checks.what_a_masked_slot_holds_changes_nothing(case)
+    checks.a_fully_masked_row_gives_zeros_and_no_gradient(case)
+    checks.an_unmasked_nan_spoils_its_own_row_alone(case)
+    checks.a_traced_invalid_temperature_gives_nan(case)
 
 
 def test_ties_infinities_and_integers():

@@ -1,9 +1,9 @@
 """The contract suite's own checks of transforms, devices and dtypes, on the order functions."""
 
+import contract_checks as checks
 import jax
 import pytest
 from checking import assert_close
-from contract import test_debugging, test_devices, test_inputs, test_precision, test_transforms
 from contract_cases import LOGITS, ORDER, over
 
 import jax_relax as rx
@@ -13,12 +13,12 @@ import jax_relax as rx
 @pytest.mark.parametrize(
     "check",
     [
-        test_transforms.test_mapping_over_any_argument_matches_a_loop,
-        test_transforms.test_scan_checkpoint_and_forward_mode_agree,
-        test_transforms.test_the_default_is_a_custom_vjp,
-        test_transforms.test_exports_for_cuda_and_tpu_without_callbacks,
-        test_devices.test_pmap_and_shard_map_with_replicated_parameters,
-        test_debugging.test_no_step_makes_a_nan,
+        checks.mapping_over_any_argument_matches_a_loop,
+        checks.scan_checkpoint_and_forward_mode_agree,
+        checks.the_default_is_a_custom_vjp,
+        checks.exports_for_cuda_and_tpu_without_callbacks,
+        checks.pmap_and_shard_map_with_replicated_parameters,
+        checks.no_step_makes_a_nan,
     ],
     ids=lambda check: check.__name__,
 )
@@ -28,15 +28,14 @@ def test_contract(check, case):
 
 @over(ORDER)
 def test_dtypes_and_an_empty_batch(case, float64):
-    test_precision.test_result_and_gradient_dtypes(case, float64)
-    test_inputs.test_an_empty_batch_gives_an_empty_result(case)
+    checks.result_and_gradient_dtypes(case)
+    checks.an_empty_batch_gives_an_empty_result(case)
 
 
 @over(ORDER)
 def test_explicit_meshes(case):
-    test_devices.test_explicit_meshes(
-        case, jax.P("x" if case.name == "match" else None, None if case.name == "match" else "x")
-    )
+    spec = jax.P("x", None) if case.name == "match" else jax.P(None, "x")
+    checks.on_mesh(case, jax.sharding.AxisType.Explicit, spec)
 
 
 def test_exports_with_a_symbolic_batch_and_names_a_symbolic_length():
@@ -48,4 +47,4 @@ def test_exports_with_a_symbolic_batch_and_names_a_symbolic_length():
 
 
 def test_no_key_is_used_twice():
-    test_debugging.test_no_key_is_used_twice(ORDER[0])
+    checks.no_key_is_used_twice(ORDER[0])

@@ -2,13 +2,13 @@
 
 import itertools
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from checking import assert_close, assert_follows, temporary_bytes
-from contract import test_values
 from contract_cases import LOGITS, METHODS, SOME_MASKED, SORTS, VALUES, over
 from jax import lax
 
@@ -149,10 +149,10 @@ def test_soft_infinities_are_values_and_extremes_stay_finite(method):
 
     result, gradients = run(np.float32([np.inf, 2, -np.inf, 2, np.inf, 2]), 1.0)
     assert_close(result, [-np.inf, 2, 2, 2, np.inf, np.inf])
-    assert test_values.all_finite(gradients)
+    assert checks.all_finite(gradients)
     rows = [HUGE, -HUGE, 0, HUGE, HUGE, 1], 1e6 + np.arange(6) / 4, np.zeros(6)
     for x, temperature in itertools.product(rows, [1e-8, 1.0, 1e8]):
-        assert test_values.all_finite(run(np.float32(x), temperature))
+        assert checks.all_finite(run(np.float32(x), temperature))
 
 
 def test_soft_ranks_of_infinities_offsets_and_extreme_temperatures():
@@ -164,9 +164,9 @@ def test_soft_ranks_of_infinities_offsets_and_extreme_temperatures():
 
 @over(SORTS)
 def test_the_contracts_edge_cases(case):
-    test_values.test_extreme_logits_and_temperatures_stay_finite(case)
-    test_values.test_an_unmasked_nan_spoils_its_own_row_alone(case)
-    test_values.test_a_traced_invalid_temperature_gives_nan(case)
+    checks.extreme_logits_and_temperatures_stay_finite(case)
+    checks.an_unmasked_nan_spoils_its_own_row_alone(case)
+    checks.a_traced_invalid_temperature_gives_nan(case)
     where = SOME_MASKED & (np.arange(4) > 0)[:, None]
     result, gradients = expected = case.probe(LOGITS, where=where)
     assert not (result[0].any() or result[:, 6:].any() or gradients["logits"][~where].any())
@@ -244,6 +244,7 @@ def test_pytrees_shared_tables_and_batches_that_broadcast(method):
     assert_close(result["count"], (matrix @ np.arange(8))[None])
 
 
+@pytest.mark.quick
 def test_any_axis_with_masks_and_temperatures_that_broadcast():
     x, where, temperature = (
         oracles.normal(0, 5, 3),

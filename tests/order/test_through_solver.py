@@ -52,6 +52,7 @@ def test_blackbox_under_each_transform_with_traced_arguments(solve, mapper):
     assert_close(tuple(actual), tuple(map(np.stack, zip(*each, strict=True))))
 
 
+@pytest.mark.quick
 def test_the_gradient_scales_with_the_loss_and_is_zero_without_one():
     run = jax.jit(lambda g: with_gradient(rx.through_solver(by_loop, step=1), SCORES, g)[1])
     expected = blackbox(SCORES, COTANGENT, 1)[1]

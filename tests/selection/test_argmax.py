@@ -25,6 +25,7 @@ def test_a_tuple_axis_gives_coordinates_in_its_own_order():
     assert rx.argmax(LOGITS, (1,)).shape == (2, 4, 5, 1)
 
 
+@pytest.mark.quick
 def test_soft_coordinates_are_expectations_and_give_the_hard_ones_their_gradient():
     heatmap = LOGITS[0, 0]
 

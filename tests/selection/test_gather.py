@@ -63,6 +63,7 @@ def test_values_without_arrays_are_refused():
         rx.gather({}, jnp.zeros(3))
 
 
+@pytest.mark.quick
 def test_a_pytree_keeps_each_leaf_exact():
     values = {
         "id": np.int32([2**30 + 1, 2**30 + 3]),

@@ -82,6 +82,7 @@ def test_a_nan_query_spoils_its_own_row_alone():
     assert_close(ids == 0, np.arange(5) == 2, 0)
 
 
+@pytest.mark.quick
 def test_l2_is_accurate_at_a_shared_offset_and_beside_a_stray_key():
     queries, keys = QUERIES + 1e4, np.vstack([KEYS + 1e4, np.full((1, 4), -1e7, "f4")])
     expected = oracles.softmax(scores(np.float64(queries), np.float64(keys), "l2"))

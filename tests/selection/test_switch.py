@@ -1,12 +1,12 @@
 """`switch` is `gather` over the results of its branches."""
 
+import contract_checks as checks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from checking import assert_close, cpu_mesh
-from contract import test_debugging, test_devices, test_transforms, test_values
 from contract_cases import SWITCH
 from flax import nnx
 
@@ -44,6 +44,7 @@ def test_values_and_derivatives_with_closures_over_traced_values(options):
     assert_close(derivatives(rx.switch), derivatives(by_gather))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_only_the_chosen_branch_runs(wrap):
     ran = []
@@ -79,13 +80,13 @@ def test_modules_as_branches_are_read_anew_and_trained():
 @pytest.mark.parametrize(
     "check",
     [
-        test_values.test_what_a_masked_slot_holds_changes_nothing,
-        test_values.test_an_unmasked_nan_spoils_its_own_row_alone,
-        test_transforms.test_mapping_over_any_argument_matches_a_loop,
-        test_transforms.test_scan_checkpoint_and_forward_mode_agree,
-        test_transforms.test_the_default_is_a_custom_vjp,
-        test_devices.test_pmap_and_shard_map_with_replicated_parameters,
-        test_debugging.test_no_key_is_used_twice,
+        checks.what_a_masked_slot_holds_changes_nothing,
+        checks.an_unmasked_nan_spoils_its_own_row_alone,
+        checks.mapping_over_any_argument_matches_a_loop,
+        checks.scan_checkpoint_and_forward_mode_agree,
+        checks.the_default_is_a_custom_vjp,
+        checks.pmap_and_shard_map_with_replicated_parameters,
+        checks.no_key_is_used_twice,
     ],
     ids=lambda check: check.__name__,
 )

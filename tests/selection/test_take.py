@@ -17,6 +17,7 @@ def test_hard_reads_the_nearest_row_with_halves_rounding_down(mapper):
     )
 
 
+@pytest.mark.quick
 def test_soft_interpolates_like_numpy(mapper):
     index = np.linspace(-1, 4, 20, dtype=np.float32).reshape(4, 5)
     result = mapper(lambda i: rx.take(VALUES, i, hard=False), index)

@@ -21,6 +21,7 @@ def test_soft_k_hot_matches_a_float64_solver(method, alpha, classes, k):
     assert np.abs(error).sum(axis=-1).max() < 1e-5
 
 
+@pytest.mark.quick
 def test_hard_k_hot_has_the_gradient_of_the_soft_one():
     logits, weights = normal(0, 9), normal(1, 9)
     gradient = jax.grad(lambda x: (rx.k_hot(x, 3) * weights).sum())(logits)

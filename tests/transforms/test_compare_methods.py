@@ -100,6 +100,7 @@ def test_the_figures_of_a_method(report):
     assert rao.std < plain.std
 
 
+@pytest.mark.quick
 def test_the_figures_of_the_score_function(report):
     p, estimates, chances = softmax(np.float64(LOGITS), axis=1), [], []
     for draws in itertools.product(list(outcomes(LOGITS)), repeat=4):

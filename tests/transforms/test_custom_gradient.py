@@ -31,6 +31,7 @@ def returning(entries):
     return product
 
 
+@pytest.mark.quick
 def test_several_inputs_bound_by_name(mapper):
     product = returning(lambda g: (2 * g, 3 * g))
 
@@ -144,6 +145,7 @@ def test_differentiating_a_closed_over_value_raises(mapper):
         gradients(mapper, call, X, Z, argnums=1)
 
 
+@pytest.mark.quick
 def test_second_derivatives_follow_the_custom_gradient():
     rounded = rx.custom_gradient(lambda x: (jnp.round(x), lambda g: g * jnp.cos(x)))
 

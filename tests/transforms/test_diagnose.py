@@ -30,6 +30,7 @@ def starved(loss, params, *data):
     return [jax.tree_util.keystr(path) for path, gradient in gradients if not np.any(gradient)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", STORIES)
 def test_the_stories(name):
     loss, params, data, cut_off = STORIES[name]
@@ -87,6 +88,7 @@ BLOCKERS = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("operation", "fix", "fn"), BLOCKERS, ids=[b[0] for b in BLOCKERS])
 def test_each_blocker_is_named_with_its_line_and_fix(operation, fix, fn):
     report = diagnose(fn)

@@ -173,6 +173,7 @@ def test_each_kind_of_control_flow(flow, sampler):
     assert_unbiased(lambda key, s: of_pair(s, flow(draw, key, s)), exact)
 
 
+@pytest.mark.quick
 def test_anything_may_follow_a_sample():
     def played(key, s):
         count = lax.while_loop(lambda n: n < 5, lambda n: 2 * n + 1, categorical(key, s))
@@ -193,6 +194,7 @@ def test_a_callback_is_called_for_each_sample():
     assert_close(actual, expected)
 
 
+@pytest.mark.quick
 def test_one_sample_has_no_baseline():
     assert_unbiased(*SAMPLERS["categorical"], num_samples=1)
 

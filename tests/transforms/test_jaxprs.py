@@ -84,14 +84,14 @@ def steps_of(function):
     return list(within(Program(jax.make_jaxpr(lambda x: function(x))(X)).main))
 
 
-@pytest.mark.every_case
+@pytest.mark.quick
 @pytest.mark.parametrize("name", jaxprs.PARAMS)
 def test_each_primitive_has_the_parameters_that_are_read(name):
     found = [tuple(step.params) for step in steps_of(EXAMPLES[name]) if step.name == name]
     assert found and found[0] == jaxprs.PARAMS[name]
 
 
-@pytest.mark.every_case
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("helper", "function"),
     [

@@ -277,6 +277,7 @@ def test_the_index_is_followed(name):
     assert_relaxes_to(*ROUTES[name])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", STORIES)
 def test_the_stories_match_their_hand_relaxed_forms(name):
     loss, params, data, cut_off = STORIES[name]
@@ -335,6 +336,7 @@ def test_second_derivatives(name):
     assert_close(hessian(rx.relax(plain)), hessian(oracle))
 
 
+@pytest.mark.quick
 def test_forward_mode():
     actual = quick_jit(jax.jacfwd(rx.relax(carried, forward_mode=True)))(SCORES, ROWS)
     assert_close(actual, quick_jit(jax.jacfwd(carried_oracle))(SCORES, ROWS))

@@ -261,6 +261,7 @@ def test_second_derivatives_and_forward_mode(op, name):
     assert_close(slope, np.vdot(expected[0], U))
 
 
+@pytest.mark.quick
 def test_the_method_and_the_temperature_apply_to_every_kind():
     options = {"method": "sparsemax", "temperature": 2.0}
 

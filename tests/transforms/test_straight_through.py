@@ -13,6 +13,7 @@ X = normal(0, 4, 3) * 2
 LABELS = np.int32([0, 2, 1, 2])
 
 
+@pytest.mark.quick
 def test_value_and_derivatives_at_every_order(mapper):
     rounded = rx.straight_through(jnp.round, jnp.sin)
 

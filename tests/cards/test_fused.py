@@ -4,15 +4,15 @@ import functools
 import math
 import re
 
+import cards
 import jax
 import jax_triton
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from timing import value_and_gradient
 
 import jax_relax as rx
-from benchmarks import cards
-from benchmarks.timing import value_and_gradient
 
 Type = jax.ShapeDtypeStruct
 entmax = functools.partial(rx.entmax, implementation="fused")
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.optimised
 
 
 @pytest.fixture(autouse=True)
-def _for_an_h100():
+def _for_an_h100(strict):
     with cards.H100.kernels():
         yield
 

@@ -1,4 +1,4 @@
-"""The quick slice is a sample of the suite. With the doctests, these make it reach everything."""
+"""With the doctests, these make the quick tests reach every function and method."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from contract_cases import COVERING, INPUTS, SIMPLEX_MAPS, SOME_MASKED, over, pl
 
 import jax_relax as rx
 
-pytestmark = pytest.mark.every_case
+pytestmark = pytest.mark.quick
 
 
 @over([*COVERING, *SIMPLEX_MAPS])
