@@ -176,7 +176,7 @@ def _sort_by(x, v, **options):
 
 
 def _ranks_and_medians(x, v, *, hard, key, **options):
-    median = rx.median(x, keepdims=True, hard=hard, **options)
+    median = rx.median(x, -1, keepdims=True, hard=hard, **options)
     return median + rx.rank(x, hard=hard, **options).astype(x.dtype)
 
 

@@ -112,10 +112,19 @@ def top_two(x: Array, axis: int = -1) -> Parts:
     def merge(a: Parts, b: Parts) -> Parts:
         return lax.max(a[0], b[0]), lax.max(lax.min(a[0], b[0]), lax.max(a[1], b[1]))
 
-    def by(fold: Any) -> Parts:
-        return fold(merge, (x, jnp.full_like(x, -jnp.inf)), (-jnp.inf, -jnp.inf), axis)
+    return _fold_maxima(merge, (x, jnp.full_like(x, -jnp.inf)), axis)
 
-    if not platforms.is_whole(x, axis):
+
+def row_maxima(parts: Parts, axis: int) -> Parts:
+    """The row maxima of several arrays of one shape, in one pass. Not for differentiated code."""
+    return _fold_maxima(lambda a, b: tuple(map(lax.max, a, b)), parts, axis)
+
+
+def _fold_maxima(rule: Rule, parts: Parts, axis: int) -> Parts:
+    def by(fold: Any) -> Parts:
+        return fold(rule, parts, (-jnp.inf,) * len(parts), axis)
+
+    if not platforms.is_whole(parts[0], axis):
         return by(fold_at_once)
     return platforms.on_cpu(lambda: by(fold), lambda: by(fold_at_once))
 

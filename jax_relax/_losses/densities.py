@@ -1,5 +1,7 @@
 """Gumbel-softmax in log space, where its samples and their density stay finite."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
@@ -11,6 +13,7 @@ from jax_relax._core.checks import check_key, check_real, result_dtype, working_
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import Logits, pinned
 from jax_relax._core.reductions import class_ids, peak, row_sum
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options, logits_spec
@@ -21,7 +24,7 @@ def log_gumbel_softmax(
     logits: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
 ) -> Array:
@@ -62,7 +65,7 @@ def gumbel_softmax_log_prob(
     logits: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
 ) -> Array:
@@ -143,7 +146,8 @@ def _log_prob(log_sample: Array, logits: Array, options: Options) -> Array:
     working = working_dtype(*dtypes)
     dtype = dtypes[0] if dtypes[0] == dtypes[1] else working
     log_sample, logits = jnp.broadcast_arrays(log_sample, logits)
-    rows, axis = options.logits(logits), options.axes.axis
+    # As the sampler sees them, so that `"auto"` is the same temperature.
+    rows, axis = dataclasses.replace(options, method=Gumbel()).logits(logits), options.axes.axis
     rows = Logits(rows.masked.astype(working), None, rows.temperature.astype(working), axis)
     outcome, excluded = Choice.make(rows, options).outcome, rows.excluded(rows.pivot())
     log_sample = rules.select(excluded, 0, options.axes.merge(log_sample).astype(working))

@@ -81,3 +81,9 @@ class Method(abc.ABC):
     def _after_noise(self) -> "Method":
         """The method whose `choose` and `weights` this one's come down to."""
         return self
+
+
+def draws_sample(method: Method) -> bool:
+    """Whether the hard choice can be other than the largest logit."""
+    kind = type(method)
+    return kind.logit_noise is not Method.logit_noise or kind.choose is not Method.choose

@@ -31,12 +31,18 @@ class Line(NamedTuple):
     rate: Array
 
     @property
-    def gaps(self) -> Array:
-        """Each item's distance from the one before, in temperatures, up to `REACH`."""
+    def steps(self) -> Array:
+        """Each item's distance from the one before."""
         steps = self.positions - _previous(self.positions)
         if self.residues is not None:
             steps += self.residues - _previous(self.residues)
             steps -= lax.stop_gradient(jnp.minimum(steps, 0))
+        return steps
+
+    @property
+    def gaps(self) -> Array:
+        """The `steps` in temperatures, up to `REACH`."""
+        steps = self.steps
         near = steps * self.rate < REACH
         return jnp.where(near, jnp.where(near, steps, 0) * self.rate, REACH)
 

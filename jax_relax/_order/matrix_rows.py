@@ -10,7 +10,7 @@ from jax_relax._core import rules
 from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
 from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import Logits
-from jax_relax._order.ordering import Ordering
+from jax_relax._order.ordering import Ordering, points_at
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.readout import read_values
 from jax_relax._selection.tables import PyTree
@@ -23,7 +23,7 @@ def choices(
 ) -> Choice:
     """For each of `slots` `[..., S]`, the choice of an item by `-|sorted[slot] - scores|`."""
     outcome, options = ordering.outcome(slots), ordering.options
-    rows, columns = ordering.line(outcome.chosen[..., 0]), ordering.items
+    rows, columns = points_at(ordering.items, outcome.chosen[..., 0]), ordering.items
     differences = rows.positions[..., None] - columns.positions[..., None, :]
     if rows.residues is not None and columns.residues is not None:
         differences += rows.residues[..., None] - columns.residues[..., None, :]

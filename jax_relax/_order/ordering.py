@@ -12,6 +12,7 @@ from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import is_float, is_positive
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import class_ids
+from jax_relax._core.temperature import Auto, for_order
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.protocol import Method
 from jax_relax._order.laplace import Line
@@ -20,6 +21,7 @@ from jax_relax._selection.choice import Outcome
 from jax_relax._selection.options import Options
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ordering:
     """Items `[..., N]` in their hard order. A slot is a place in that order.
@@ -27,6 +29,7 @@ class Ordering:
     Attributes:
         method: The one that gives the weights, once any noise is added.
         items: The items as points, still in the caller's order.
+        line: The same points, by slot.
         order: The item in each slot. Masked items come last.
         count: `[..., 1]`, the number of unmasked items.
         temperature: `[..., 1]`, NaN in the rows that are invalid.
@@ -35,45 +38,50 @@ class Ordering:
 
     method: Method
     items: Line
+    line: Line
     order: Array
     count: Array
     temperature: Array
     options: Options
 
     @classmethod
-    def make(cls, scores: Array, options: Options, *, descending: bool) -> Self:
-        """Adds the method's noise, and sorts stably along the last axis."""
-        logits = options.logits(scores)
+    def make(
+        cls, scores: Array, options: Options, *, descending: bool, order: Array | None = None
+    ) -> Self:
+        """Adds the method's noise, and sorts stably along the last axis if given no `order`."""
+        scores, extra = _as_floats(scores)
+        is_auto = isinstance(options.temperature, Auto)
+        # An order has a rule of its own for "auto", which reads the sorted scores.
+        unit = dataclasses.replace(options, temperature=jnp.ones((), scores.dtype))
+        logits = (unit if is_auto else options).logits(scores)
         method = options.per_row(options.method, logits.dtype)
-        noise = hooks.noise(method, logits, options.key)
+        if (noise := hooks.noise(method, logits, options.key)) is not None:
+            extra = noise if extra is None else extra + noise
         keep = jnp.ones((1,) * scores.ndim, bool) if logits.keep is None else logits.keep
         keep = jnp.broadcast_to(keep, (*keep.shape[:-1], scores.shape[-1]))
+        count = keep.sum(axis=-1, keepdims=True, dtype=jnp.int32)
 
         x = logits.values.astype(logits.dtype)
         invalid = (keep & jnp.isnan(x)).any(axis=-1, keepdims=True)
         temperature = logits.temperature + nan_where(invalid, x.dtype)
         sign = -1 if descending else 1
         x = rules.select(keep & ~jnp.isnan(x), sign * x, jnp.inf)
-        residues = None
-        if noise is not None:
-            x, residues = _with_residues(x, sign * noise)
-
-        if residues is not None:
-            keys = [_sort_key(x, keep), _sort_key(residues, keep)]
-        elif is_float(scores):
-            keys = [_sort_key(x, keep)]
-        else:
-            keys = jnp.broadcast_arrays(
-                ~keep, jnp.where(keep, ~scores if descending else scores, jnp.zeros_like(scores))
-            )
-        ids = jnp.broadcast_to(class_ids(x), x.shape)
-        order = lax.sort((*keys, ids), num_keys=len(keys), is_stable=True)[-1]
+        x, residues = (x, None) if extra is None else _with_residues(x, sign * extra)
+        if order is None:
+            keys = [_sort_key(part, keep) for part in (x, residues) if part is not None]
+            ids = jnp.broadcast_to(class_ids(x), x.shape)
+            order = lax.sort((*keys, ids), num_keys=len(keys), is_stable=True)[-1]
 
         end = jnp.finfo(x.dtype).max
         positions = jnp.where(jnp.isinf(x), jnp.where(x > 0, end, -end), x / 2)
         items = Line(positions, None if residues is None else residues / 2, 2 / temperature)
-        count = keep.sum(axis=-1, keepdims=True, dtype=jnp.int32)
-        return cls(method._after_noise(), items, order, count, temperature, options)
+        line = points_at(items, order)
+        if is_auto:
+            temperature *= options.fitted(
+                for_order, 2 * line.steps, 2 * sign * line.positions, count
+            )
+            items, line = (points._replace(rate=2 / temperature) for points in (items, line))
+        return cls(method._after_noise(), items, line, order, count, temperature, options)
 
     @property
     def slots(self) -> Array:
@@ -89,11 +97,6 @@ class Ordering:
         # `jnp.put_along_axis` cannot be exported with a symbolic batch.
         return jnp.vectorize(inverse, signature="(n)->(n)")(self.order)
 
-    def line(self, items: Array) -> Line:
-        """The points of these items."""
-        positions, residues, rate = self.items
-        return Line(at(positions, items), None if residues is None else at(residues, items), rate)
-
     def outcome(self, slots: Array) -> Outcome:
         """The item in each of these slots, with a last axis of size 1 as in a choice."""
         invalid = ~is_positive(self.temperature)
@@ -105,6 +108,12 @@ class Ordering:
 def at(x: Array, index: Array) -> Array:
     """`x` `[..., N]` at `index` `[..., K]`."""
     return jnp.take_along_axis(x, index, axis=-1, mode="clip")
+
+
+def points_at(points: Line, items: Array) -> Line:
+    """The points of these items."""
+    positions, residues, rate = points
+    return Line(at(positions, items), None if residues is None else at(residues, items), rate)
 
 
 def items_last(x: Array, options: Options) -> tuple[Array, Options]:
@@ -133,12 +142,23 @@ def check_orders(function: str, method: Method) -> None:
         )
 
 
-def _with_residues(x: Array, noise: Array) -> tuple[Array, Array]:
-    """`x + noise` in two floats, so that large scores do not swallow their noise."""
-    total = x + noise
+def _as_floats(scores: Array) -> tuple[Array, Array | None]:
+    """Floats whose sum is exactly the scores. Wide integers need two."""
+    if is_float(scores):
+        return scores, None
+    if scores.dtype.itemsize < 4:
+        return scores.astype(jnp.float32), None
+    dtype = jnp.dtype(f"float{8 * scores.dtype.itemsize}")
+    low = scores % 2 ** jnp.finfo(dtype).nexp
+    return (scores - low).astype(dtype), low.astype(dtype)
+
+
+def _with_residues(x: Array, extra: Array) -> tuple[Array, Array]:
+    """`x + extra` in two floats, so that large scores do not swallow what is added to them."""
+    total = x + extra
     finite = jnp.isfinite(total)
     kept = jnp.where(finite, total, 0) - jnp.where(finite, x, 0)
-    return total, lax.stop_gradient(noise - kept)
+    return total, lax.stop_gradient(extra - kept)
 
 
 def _sort_key(x: Array, keep: Array) -> Array:

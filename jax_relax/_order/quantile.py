@@ -6,10 +6,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
+from jax_relax._core import checks, rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
+from jax_relax._core.temperature import Temperature
 from jax_relax._elementwise.where import where as mix
 from jax_relax._methods.protocol import Method
 from jax_relax._order.ordering import Ordering, check_orders, items_last
@@ -20,11 +21,11 @@ from jax_relax._selection.options import Options
 def quantile(
     x: ArrayLike,
     q: ArrayLike,
-    axis: Axis | None = -1,
+    axis: Axis | None = None,
     *,
     keepdims: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -38,7 +39,7 @@ def quantile(
     Args:
         x: Real numbers of any shape. Infinities are values, and an unmasked NaN makes its row NaN.
         q: From 0 to 1: a number, or an array of them.
-        axis: The axis, a tuple of them, or None for all. Unlike in `jnp`, the last by default.
+        axis: The axis, a tuple of them, or None for all.
         keepdims: Keep those axes, with size 1.
         method: As in `sort`.
         temperature: As in `sort`.
@@ -68,11 +69,11 @@ def quantile(
 
 def median(
     x: ArrayLike,
-    axis: Axis | None = -1,
+    axis: Axis | None = None,
     *,
     keepdims: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -119,7 +120,19 @@ def _quantile(x: Array, q: Array, options: Options, *, keepdims: bool) -> Array:
     lower = jnp.minimum(position.astype(jnp.int32), jnp.maximum(last - 1, 0))
     slots = jnp.concatenate([lower, jnp.minimum(lower + 1, last)], axis=-1)
     below, above = jnp.split(sorted_values(rows, ordering, slots), 2, axis=-1)
-    result = mix(position - lower.astype(dtype), above, below, forward_mode=options.forward_mode)
+    result = _between(below, above, position - lower.astype(dtype), options.forward_mode)
     result = jnp.moveaxis(result + nan_where(~valid, dtype), -1, 0)
     shape = axes.keepdims_shape if keepdims else axes.batch_shape
     return result.reshape(q.shape + shape).astype(checks.result_dtype(x))
+
+
+def _between(below: Array, above: Array, fraction: Array, forward_mode: bool) -> Array:
+    """Interpolates. A weighted sum would miss equal ends, and could fall as `fraction` rises."""
+    mixed = mix(fraction, above, below, forward_mode=forward_mode)
+    below, above, fraction, fixed = lax.stop_gradient((below, above, fraction, mixed))
+    is_plain = (jnp.abs(below) / 2 + jnp.abs(above) / 2 < jnp.finfo(below.dtype).max / 2) & (
+        fraction < 1
+    )
+    below, above = (jnp.where(is_plain, end, 0) for end in (below, above))
+    rising = jnp.minimum(below + fraction * (above - below), above)
+    return rules.stand_in(jnp.where(is_plain, rising, fixed), mixed)

@@ -5,10 +5,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_flag, check_real, is_positive
+from jax_relax._core.checks import check_flag, check_real, is_positive, working_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import class_ids
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
 from jax_relax._order.laplace import Line, sums_on_each_side
@@ -22,7 +23,7 @@ def rank(
     *,
     descending: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = False,
     key: Array | None = None,
@@ -76,8 +77,10 @@ def _rank(scores: Array, options: Options, *, descending: bool) -> Array:
         rule = rules.register_hard(_hard_ranks, _soft_ranks, forward_mode=options.forward_mode)
     else:
         rule = rules.register(_soft_ranks, forward_mode=options.forward_mode)
-    by_slot = rule(ordering.line(ordering.order), ordering.count)
-    return items_back(at(by_slot, ordering.slot_of_items()), options.axes)
+    by_slot = rule(ordering.line, ordering.count)
+    return items_back(at(by_slot, ordering.slot_of_items()), options.axes).astype(
+        working_dtype(scores.dtype)
+    )
 
 
 def _hard_ranks(line: Line, count: Array) -> Array:

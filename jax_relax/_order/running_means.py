@@ -39,7 +39,7 @@ def read_sorted(table: Array, ordering: Ordering, centre: Centre = row_centre) -
     if jnp.iscomplexobj(table):
         return lax.complex(*(read_sorted(part, ordering) for part in (table.real, table.imag)))
     hard, forward_mode = ordering.options.hard, ordering.options.forward_mode
-    outcome, line = ordering.outcome(ordering.slots), ordering.line(ordering.order)
+    outcome, line = ordering.outcome(ordering.slots), ordering.line
     index = jnp.where(outcome.exhausted | outcome.invalid, table.shape[-2], outcome.chosen)
     if hard and not is_inexact(table):
         return read_rows(table, index)

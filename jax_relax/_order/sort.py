@@ -1,13 +1,17 @@
 """Sorting, as products with the SoftSort matrix."""
 
+import dataclasses
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_flag, check_real, result_dtype, working_dtype
+from jax_relax._core import rules
+from jax_relax._core.checks import check_flag, check_real, is_float, result_dtype, working_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import spec_of
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.softmax import Softmax
 from jax_relax._order.matrix_rows import choices, read_slots
@@ -24,7 +28,7 @@ def sort(
     *,
     descending: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = False,
     key: Array | None = None,
@@ -33,8 +37,7 @@ def sort(
     """`jnp.sort`, smoothed: each slot is a mean of the entries near the one that belongs there.
 
     It is `permutation_matrix(x, ...) @ x`. Under softmax, with or without Gumbel noise, it takes
-    O(N log N) time and linear memory; other methods take O(N ** 2) time. Smoothing pulls the
-    extremes inwards, so set the temperature near the gaps that you want to resolve.
+    O(N log N) time and linear memory; other methods take O(N ** 2) time.
 
     Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
 
@@ -44,19 +47,20 @@ def sort(
         descending: Put the largest first.
         method: As in `one_hot`. `Gumbel` samples an order. `Categorical`, `ReinMax` and
             `GumbelRao` draw a single class, and are refused.
-        temperature: As in `one_hot`; in the units of `x`.
+        temperature: As in `one_hot`; in the units of `x`. `"auto"` follows each row's spread.
         where: A mask that broadcasts to `x`; True keeps. Masked entries go last, as zeros.
-        hard: If True, the value is exactly that of `jnp.sort`.
+        hard: If True, the value is exactly that of `jnp.sort`, and each slot's gradient is its row
+            of the soft `permutation_matrix`.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
 
     Returns:
-        The shape and dtype of `x`; float32 for integers.
+        The shape and dtype of `x`. When soft, integers give float32.
 
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx
         >>> x = jnp.array([3.0, 0.0, 2.5])
-        >>> print(rx.sort(x, hard=True), rx.sort(x, method="sparsemax"))
+        >>> print(rx.sort(x, hard=True), rx.sort(x, method="sparsemax", temperature=1))
         [0.  2.5 3. ] [0.    2.625 2.875]
     """
     x = check_real("x", x)
@@ -72,7 +76,7 @@ def sort_by(
     descending: bool = False,
     batch_dims: int | None = None,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = False,
     key: Array | None = None,
@@ -120,7 +124,7 @@ def permutation_matrix(
     *,
     descending: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = "auto",
     where: ArrayLike | None = None,
     hard: bool = False,
     key: Array | None = None,
@@ -149,7 +153,7 @@ def permutation_matrix(
 
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx
-        >>> print(rx.permutation_matrix(jnp.array([0.5, 0.0]), method="sparsemax"))
+        >>> print(rx.permutation_matrix(jnp.array([0.5, 0.0]), method="sparsemax", temperature=1))
         [[0.25 0.75]
          [0.75 0.25]]
     """
@@ -161,7 +165,24 @@ def permutation_matrix(
 
 def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> Array:
     """Floats `[..., N]` in their own order: at `slots` `[..., S]`, or at all of them."""
+    if not ordering.options.hard:
+        return _soft_values(x, ordering, slots)
 
+    def exact(x: Array, ordering: Ordering, slots: Array | None) -> Array:
+        outcome = ordering.outcome(ordering.slots if slots is None else slots)
+        return outcome.settle(at(x, outcome.chosen[..., 0])[..., None])[..., 0]
+
+    def surrogate(x: Array, ordering: Ordering, slots: Array | None) -> Array:
+        # A sorted value never falls when an entry rises, but the weights' derivatives can say so.
+        soft = dataclasses.replace(ordering.options, hard=False)
+        fixed = dataclasses.replace(lax.stop_gradient(ordering), options=soft)
+        return _soft_values(rules.variation(x), fixed, slots)
+
+    rule = rules.register_hard(exact, surrogate, forward_mode=ordering.options.forward_mode)
+    return rule(x, ordering, slots)
+
+
+def _soft_values(x: Array, ordering: Ordering, slots: Array | None) -> Array:
     def is_remote(x: Array) -> Array:
         return jnp.abs(x) * 2.0**-70 > ordering.temperature
 
@@ -192,6 +213,10 @@ def read_in_order(values: PyTree, ordering: Ordering, batch_dims: int) -> PyTree
 
 @compiled(logits_spec, static=("descending",))
 def _sort(x: Array, options: Options, *, descending: bool) -> Array:
+    if options.hard and not is_float(x):
+        rows, per_row = items_last(x, options)
+        ordering = Ordering.make(rows, per_row, descending=descending)
+        return items_back(read_in_order(rows, ordering, rows.ndim - 1), options.axes)
     rows, per_row = items_last(x.astype(working_dtype(x.dtype)), options)
     result = sorted_values(rows, Ordering.make(rows, per_row, descending=descending))
     return items_back(result, options.axes).astype(result_dtype(x))

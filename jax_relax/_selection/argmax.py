@@ -12,6 +12,7 @@ from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_flag, check_real, is_float, working_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.reductions import class_ids, row_sum
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
@@ -23,7 +24,7 @@ def argmax(
     *,
     keepdims: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -72,7 +73,7 @@ def argmin(
     *,
     keepdims: bool = False,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,

@@ -40,9 +40,9 @@ class Distances(NamedTuple):
         return cls(keys, origin, half_squares.T, extended)
 
     def scores(
-        self, products: Products, queries: Array, keep: Array | None, temperature: Array
+        self, products: Products, queries: Array, keep: Array | None, temperature: Array | None
     ) -> Array:
-        """`[Q, N]` for queries `[Q, D]`. The other arrays broadcast to that."""
+        """`[Q, N]` for queries `[Q, D]`. The rest broadcast to that; None is `"auto"`."""
         shifted = queries - self.origin
         # As one product, it needs no pass to add the squares before rows are checked and corrected.
         with_ones = jnp.pad(shifted, [(0, 0), (0, 1)], constant_values=1)
@@ -76,11 +76,15 @@ class Distances(NamedTuple):
         return lax.while_loop(lambda state: state[1].any(), correct, start)[0]
 
 
-def _is_doubtful(halves: Array, queries: Array, keep: Array | None, temperature: Array) -> Array:
+def _is_doubtful(
+    halves: Array, queries: Array, keep: Array | None, temperature: Array | None
+) -> Array:
     """The rows in which rounding could change the best key, or shift the weights near it."""
     best, second = top_two(halves if keep is None else jnp.where(keep, halves, -jnp.inf))
     is_finite = jnp.isfinite(best)
     best, second = 2 * jnp.where(is_finite, best, 0), 2 * second
+    if temperature is None:
+        temperature = (best - second) / 4  # No fitted one is lower.
     radius = jnp.sum(jnp.square(queries), axis=-1, keepdims=True)
     nearest = jnp.abs(radius - best)
     # For a key that is about as near as the best, 2 |q| |k| + |k|^2 is at most this sum.

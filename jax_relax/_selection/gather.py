@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from jax_relax._core.checks import check_scores
 from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import spec_of
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
@@ -19,7 +20,7 @@ def gather(
     *,
     batch_dims: int | None = None,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,

@@ -15,6 +15,7 @@ from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import is_mapped_directly, without_scan3
 from jax_relax._core.products import Products
 from jax_relax._core.sharding import spec_of
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table, blend, read_hard, steer
@@ -30,7 +31,7 @@ def lookup(
     score: Literal["dot", "l2"] = "dot",
     chunk_size: int | None = None,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature | None = None,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -58,8 +59,8 @@ def lookup(
         chunk_size: How many queries to score at once. It trades memory for speed and never
             changes the samples. By default it follows from `N`, and is larger on an accelerator.
         method: As in `one_hot`.
-        temperature: As in `one_hot`, against scores of shape `[*queries, N]`. Start at the gap
-            between a query's two best scores, or above; far below it, almost no gradient is left.
+        temperature: As in `one_hot`, against scores of shape `[*queries, N]`. None means `"auto"`
+            for `"l2"`, whose scores have the units of the data, and 1 for `"dot"`.
         where: As in `one_hot`; of shape `[N]`, or of the scores' rank.
         hard: If False, return the weighted mean of the values.
         key: As in `one_hot`.
@@ -82,6 +83,8 @@ def lookup(
     _check_shapes(queries, keys, values)
     if score not in ("dot", "l2"):
         raise ValueError(f"score must be 'dot' or 'l2', got {score!r}.")
+    if temperature is None:
+        temperature = "auto" if score == "l2" else 1.0
     shape = queries.shape[:-1] + keys.shape[:1]
     options = Options.check(
         shape, -1, method, temperature, where, hard, key, forward_mode, precision
@@ -165,7 +168,7 @@ def _lookup(
     values = keys if values is None else values
     stream = Stream.of(queries, keys, options, score=score, chunk_size=chunk_size)
     if options.hard:
-        outcome = lax.stop_gradient(stream).map(lambda choice: choice.outcome)
+        outcome = lax.stop_gradient(stream).outcome()
 
     def read(leaf: Array) -> Array:
         if options.hard:

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_scores, result_dtype
 from jax_relax._core.compiled import compiled
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options, logits_spec
@@ -16,7 +17,7 @@ def one_hot(
     *,
     axis: Axis = -1,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -37,6 +38,7 @@ def one_hot(
             `"gumbel_softmax"`, `"categorical"`, `"reinmax"`, `"gumbel_rao"` and `"perturbed"`.
         temperature: Positive. It shapes the relaxation, never the hard value. It may be traced
             or learned, and an array that broadcasts to the logits with size 1 on the class axis.
+            For scores in units of their own, `"auto"` fits one to each row.
         where: A boolean or 0/1 integer mask that broadcasts to the logits; True keeps. A fully
             masked row gives zeros.
         hard: If False, the value is relaxed too: `p` itself.

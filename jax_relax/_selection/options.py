@@ -1,6 +1,7 @@
 """The checked arguments of one call."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -9,13 +10,14 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
+from jax_relax._core import checks, rules
 from jax_relax._core.axes import Axis, ClassAxes
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.products import Products, check_precision
 from jax_relax._core.sharding import spec_of
+from jax_relax._core.temperature import Auto, Temperature, for_choice
 from jax_relax._methods.names import as_method
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, draws_sample
 
 
 @jax.tree_util.register_dataclass
@@ -24,7 +26,7 @@ class Options:
     """Everything that shapes a choice except the logits, still in the caller's layout."""
 
     method: Method
-    temperature: Array
+    temperature: Array | Auto
     where: Array | None
     key: Array | None
     axes: ClassAxes = dataclasses.field(metadata={"static": True})
@@ -38,7 +40,7 @@ class Options:
         shape: tuple[int, ...],
         axis: Axis,
         method: str | Method,
-        temperature: ArrayLike,
+        temperature: Temperature | Auto,
         where: ArrayLike | None,
         hard: bool,
         key: Array | None,
@@ -59,7 +61,7 @@ class Options:
         cls,
         axes: ClassAxes,
         method: str | Method,
-        temperature: ArrayLike,
+        temperature: Temperature | Auto,
         where: ArrayLike | None,
         hard: bool,
         key: Array | None,
@@ -82,7 +84,7 @@ class Options:
             )
         return cls(
             method,
-            checks.check_temperature(temperature, axes),
+            check_temperature(temperature, axes),
             checks.check_mask(where, axes.shape),
             checks.check_key(key, name) if method.needs_key else None,
             axes,
@@ -110,10 +112,26 @@ class Options:
             # XLA may otherwise skip the caller's rounding to half precision in some passes only.
             values = lax.optimization_barrier(values)
         method, temperature = self.per_row((self.method, self.temperature), dtype)
+        if isinstance(temperature, Auto):
+            unit = jnp.ones((1,) * values.ndim, dtype)
+            temperature = self.fitted(for_choice, Logits(values, keep, unit, axis))
         valid = method.is_valid()
         if valid is not True:
             temperature += nan_where(~jnp.asarray(valid), dtype)
+        if self.where is not None and jnp.issubdtype(self.where.dtype, jnp.signedinteger):
+            is_additive = (self.axes.merge(self.where) < 0).any(axis, keepdims=True)
+            temperature += nan_where(is_additive, dtype)
         return Logits(values, keep, temperature, axis, k)
+
+    def fitted(self, rule: Callable[..., Array], *scores: Any) -> Array:
+        """What `"auto"` stands for, given a rule from `temperature.py` and its arguments."""
+        assert isinstance(self.temperature, Auto)
+        # Between two classes the fitted weights never change, so a hard choice, which needs a
+        # direction and not a derivative, holds its temperature fixed.
+        scores = lax.stop_gradient(scores) if self.hard else scores
+        temperature = self.temperature.scale * rules.recomputed(rule)(*scores)
+        # A sample's noise has a scale of 1, whatever that of the scores.
+        return jnp.maximum(temperature, 1) if draws_sample(self.method) else temperature
 
     def row_spec(self, logits: Array, *, keepdims: bool = False) -> PartitionSpec:
         """The sharding of a result with one value per row."""
@@ -121,6 +139,17 @@ class Options:
         if keepdims:
             return PartitionSpec(*(None if a in self.axes.axes else s for a, s in spec))
         return PartitionSpec(*(s for a, s in spec if a not in self.axes.axes))
+
+
+def check_temperature(temperature: Temperature | Auto, axes: ClassAxes) -> Array | Auto:
+    """Checks a temperature that may be `"auto"`."""
+    if isinstance(temperature, Auto):
+        return temperature
+    if not isinstance(temperature, str):
+        return checks.check_temperature(temperature, axes)
+    if temperature != "auto":
+        raise ValueError(f"temperature must be a positive number or 'auto', got {temperature!r}.")
+    return Auto()
 
 
 def logits_spec(logits: Array, *args: Any, **options: Any) -> PartitionSpec:

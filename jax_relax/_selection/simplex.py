@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_key, check_real
 from jax_relax._core.implementations import is_fused
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.protocol import Method
@@ -20,7 +21,7 @@ def softmax(
     logits: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
 ) -> Array:
@@ -50,7 +51,7 @@ def sparsemax(
     logits: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
     implementation: str | None = None,
@@ -86,7 +87,7 @@ def entmax(
     axis: Axis = -1,
     *,
     alpha: ArrayLike = 1.5,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
     implementation: str | None = None,
@@ -127,7 +128,7 @@ def gumbel_softmax(
     axis: Axis = -1,
     *,
     hard: bool = False,
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     forward_mode: bool = False,
 ) -> Array:
@@ -165,7 +166,7 @@ def _weights(
     logits: ArrayLike,
     axis: Axis,
     method: Method,
-    temperature: ArrayLike,
+    temperature: Temperature,
     where: ArrayLike | None,
     forward_mode: bool,
     implementation: str | None = None,

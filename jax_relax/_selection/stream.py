@@ -16,7 +16,9 @@ from jax_relax._core.checks import working_dtype
 from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import nan_where
 from jax_relax._core.products import Products, pairwise
-from jax_relax._selection.choice import Choice
+from jax_relax._core.temperature import Auto
+from jax_relax._methods.protocol import draws_sample
+from jax_relax._selection.choice import Choice, Outcome
 from jax_relax._selection.distances import Distances
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table
@@ -57,6 +59,14 @@ class Stream:
         options = dataclasses.replace(options, key=_threefry(options.key))
         return cls(asked.finite, scored, *nans, options, products, chunk_size)
 
+    def outcome(self) -> Outcome:
+        """The hard choice of each query."""
+        options = self.options
+        if isinstance(options.temperature, Auto) and not draws_sample(options.method):
+            # The best key is the same at any temperature, so none is fitted.
+            options = dataclasses.replace(options, temperature=jnp.ones((), self.queries.dtype))
+        return dataclasses.replace(self, options=options).map(lambda choice: choice.outcome)
+
     def map(self, read: Callable[[Choice], PyTree]) -> PyTree:
         """Stacks `read(choice)` over the queries. The backward pass scores each chunk again."""
         shape, classes = self.options.axes.batch_shape, self.options.axes.num_classes
@@ -90,9 +100,8 @@ class Stream:
             scores = pairwise(self.products.scores, queries, self.keys.finite)
         else:
             keep = None if where is None else where.astype(bool)
-            scores = self.keys.scores(
-                self.products, queries, keep, temperature.astype(queries.dtype)
-            )
+            known = None if isinstance(temperature, Auto) else temperature.astype(queries.dtype)
+            scores = self.keys.scores(self.products, queries, keep, known)
         scores = scores + self.key_nan + rows_of(self.query_nan)
 
         def one_query(position: Array, scores: Array, own: tuple[Any, ...]) -> PyTree:

@@ -15,6 +15,7 @@ from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import class_ids
 from jax_relax._core.sharding import spec_of
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.gather import check_batch
@@ -29,7 +30,7 @@ def k_hot(
     *,
     axis: Axis = -1,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -88,7 +89,7 @@ def gather_top_k(
     *,
     batch_dims: int | None = None,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,

@@ -1,5 +1,6 @@
 """`rank`, `sort`, `sort_by`, `permutation_matrix` and `quantile`, against dense formulas."""
 
+import functools
 import itertools
 
 import contract_checks as checks
@@ -72,6 +73,9 @@ def test_value_gradient_and_hessian_with_ties(name, options, float64):
     def theirs(scores, values, temperature):
         matrix, ranks = dense(scores, temperature, **options)
         ordered = matrix @ scores
+        if options.get("hard"):
+            soft = lax.stop_gradient(dense(scores, temperature)[0]) @ scores
+            ordered = lax.stop_gradient(ordered - soft) + soft
         return {
             "rank": ranks,
             "sort": ordered,
@@ -158,7 +162,11 @@ def test_soft_infinities_are_values_and_extremes_stay_finite(method):
 def test_soft_ranks_of_infinities_offsets_and_extreme_temperatures():
     assert_close(rx.rank(np.float32([np.inf, HUGE, np.inf, -np.inf])), [2.5, 1, 2.5, 0])
     x = np.float32([0.5, 0, 0.25])
-    for temperature, expected in (1e-8, [2, 0, 1]), (1e8, [1, 1, 1]), (1, rx.rank(x)):
+    for temperature, expected in (
+        (1e-8, [2, 0, 1]),
+        (1e8, [1, 1, 1]),
+        (1, rx.rank(x, temperature=1)),
+    ):
         assert_close(rx.rank(1e6 + x, temperature=temperature), np.float32(expected))
 
 
@@ -174,23 +182,23 @@ def test_the_contracts_edge_cases(case):
         values = np.where(where[..., None], VALUES, junk)
         assert_close(case.probe(np.where(where, LOGITS, junk), values, where=where), expected, 0)
     if not case.method.needs_key:
-        short = case.function(
-            LOGITS[1:2, where[1]], VALUES[1:2, where[1]], method=case.method, hard=case.hard
-        )
+        options = {"method": case.method, "hard": case.hard, "temperature": 1}
+        short = case.function(LOGITS[1:2, where[1]], VALUES[1:2, where[1]], **options)
         assert_close(short[0], result[1, :6])
 
 
 @pytest.mark.parametrize("hard", [False, True])
 def test_an_unmasked_nan_makes_the_whole_row_nan(hard):
     x, where = np.float32([[1, np.nan, 0], [1, 2, np.nan]]), np.array([1, 1, 0])
-    for function in rx.rank, rx.sort, rx.permutation_matrix, rx.median:
+    for function in rx.rank, rx.sort, rx.permutation_matrix, functools.partial(rx.median, axis=-1):
         spoiled, clean = np.asarray(function(x, where=where, hard=hard))
         assert np.isnan(spoiled).all() and np.isfinite(clean).all()
 
 
 def test_a_tie_can_be_broken_the_right_way_and_crossed_smoothly():
     def error(scores):
-        return jnp.square(rx.sort_by(jnp.array([10.0, 0.0]), scores) - jnp.array([0.0, 10.0])).sum()
+        ordered = rx.sort_by(jnp.array([10.0, 0.0]), scores, temperature=1)
+        return jnp.square(ordered - jnp.array([0.0, 10.0])).sum()
 
     gradient = jax.grad(error)(jnp.zeros(2))
     assert gradient[0] < 0 < gradient[1]
@@ -226,7 +234,7 @@ def test_gumbel_orders_are_plackett_luce_samples(offset):
 def test_with_noise_the_matrix_is_that_of_the_noisy_scores_and_sort_is_its_product(name):
     method, noise = METHODS[name], jax.random.gumbel(KEY, LOGITS.shape)
     matrix = rx.permutation_matrix(LOGITS, method=method, key=KEY)
-    assert_close(matrix, rx.permutation_matrix(LOGITS + noise, method=method.base))
+    assert_close(matrix, rx.permutation_matrix(LOGITS + noise, method=method.base, temperature=1))
     assert_close(
         rx.sort(LOGITS, method=method, key=KEY), (np.asarray(matrix) @ LOGITS[..., None])[..., 0]
     )
@@ -301,6 +309,47 @@ def test_quantile_edge_cases():
     assert np.isnan(jax.jit(rx.quantile)(x, 1.5))
     by_level = jax.vmap(jax.grad(rx.quantile, argnums=1), (None, 0))
     assert_close(by_level(np.float32([0, 1, 4]), np.float32([0, 0.7, 1])), [2, 6, 6])
+
+
+def test_quantiles_take_the_whole_array_by_default():
+    x = np.float32([[1, 2], [3, 8]])
+    assert rx.median(x) == 2.5
+    assert_close(
+        rx.quantile(x, [0.1, 0.9], keepdims=True), np.quantile(x, [0.1, 0.9], keepdims=True)
+    )
+
+
+@pytest.mark.optimised
+def test_a_quantile_never_falls_as_q_grows_and_equal_entries_give_that_number():
+    rows = np.float32([np.full(10, 1.9), 1e3 + oracles.normal(0, 10) / 1e3, oracles.normal(1, 10)])
+    found = np.asarray(rx.quantile(rows, np.linspace(0, 1, 20_001), axis=-1))
+    assert np.all(found[:, 0] == rows[0, 0]) and np.all(np.diff(found, axis=0) >= 0)
+    assert_close(found[[0, -1]], np.sort(rows)[:, [0, -1]].T, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"method": "entmax15"}], ids=str)
+def test_a_hard_sorted_value_has_its_row_of_the_soft_matrix_as_its_gradient(options):
+    x = np.float32([3, 1, 2, 2.1, 100])
+    matrix = np.asarray(rx.permutation_matrix(x, **options))
+    assert matrix.min() >= 0 and np.count_nonzero(matrix) > 5
+    assert_close(jax.jacrev(lambda x: rx.sort(x, hard=True, **options))(x), matrix)
+    assert_close(jax.grad(lambda x: rx.median(x, **options))(x), matrix[2])
+    assert_close(jax.grad(lambda x: rx.quantile(x, 0.3, **options))(x), [0.8, 0.2] @ matrix[1:3])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64"])
+def test_wide_integers_keep_their_order_and_their_gaps(dtype):
+    top = np.iinfo(dtype).max
+    x = np.array([5, top, 3, top - 1, top // 4, top - 256], dtype)
+    z = np.float64([[int(a) - int(b) for b in x] for a in x])
+    kernel = np.exp(-np.abs(z))
+    with jax.enable_x64(dtype == "int64"):
+        ordered = rx.sort(x, hard=True, descending=True)
+        assert ordered.dtype == dtype and ordered.tolist() == sorted(x.tolist(), reverse=True)
+        ranks = rx.rank(x, temperature=1)
+        assert ranks.dtype == jnp.float32
+        assert_close(ranks, np.where(z > 0, 1 - kernel / 2, kernel / 2).sum(axis=1) - 0.5)
+        assert_close(rx.rank(np.array([5, 2**29, 3], dtype)), np.float32([1, 2, 0]), 0.1)
 
 
 def test_the_soft_median_has_a_symmetric_gradient():

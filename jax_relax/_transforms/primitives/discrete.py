@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._transforms.tracing.graph import Value
 
@@ -18,14 +19,15 @@ class Relaxation:
     """The options of `relax`, and the dtype in which every relaxation is computed."""
 
     method: Method
-    temperature: ArrayLike
+    temperature: Temperature | None
     forward_mode: bool
     dtype: DTypeLike
 
     @property
     def options(self) -> dict[str, Any]:
-        """As keyword arguments of the explicit functions."""
-        return {name: getattr(self, name) for name in ("method", "temperature", "forward_mode")}
+        """As keyword arguments of the explicit functions, which keep their default for a None."""
+        given = {} if self.temperature is None else {"temperature": self.temperature}
+        return {"method": self.method, "forward_mode": self.forward_mode, **given}
 
 
 class Sorted(NamedTuple):

@@ -7,14 +7,15 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jax_relax._core import rules
 from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import check_flag, check_temperature, working_dtype
+from jax_relax._core.checks import check_flag, working_dtype
 from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
+from jax_relax._selection.options import check_temperature
 from jax_relax._transforms.primitives.discrete import Relaxation
 from jax_relax._transforms.relax import guards
 from jax_relax._transforms.relax.interpreter import Interpreter
@@ -34,7 +35,7 @@ def relax(
     fn: Callable[P, T],
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature | None = None,
     forward_mode: bool = False,
     ops: str | Iterable[str] = ("argmax",),
     only: str | Iterable[str] | None = None,
@@ -64,7 +65,8 @@ def relax(
             are, and changes to the state of NNX arguments are kept.
         method: A method that draws no noise: `"softmax"`, `"sparsemax"`, `"entmax15"` or a
             `Method`.
-        temperature: As in `one_hot`, for every step. It may be traced or learned.
+        temperature: As in `one_hot`, for every step. It may be traced or learned. None gives each
+            step the default of its function above: `"auto"` for an order, and 1 for the rest.
         forward_mode: As in `one_hot`.
         ops: The kinds of step to revive, or `"all"`.
         only: If given, the places at which to revive them: `"model.py:12"` as `diagnose` prints
@@ -88,7 +90,8 @@ def relax(
     """
     check_function("relax", fn)
     checked_method, forward_mode = _check_method(method), check_flag("forward_mode", forward_mode)
-    check_temperature(temperature, ClassAxes(np.shape(temperature), axes=()))
+    if temperature is not None:
+        check_temperature(temperature, ClassAxes(np.shape(temperature), axes=()))
     selection = Selection.check(ops, only, skip)
 
     # The attributes of a callable object, such as the layers of a model, are not copied.
@@ -147,7 +150,7 @@ def _check_method(method: str | Method) -> Method:
 
 
 def _relaxation(
-    plan: Plan, method: Method, temperature: ArrayLike, forward_mode: bool
+    plan: Plan, method: Method, temperature: Temperature | None, forward_mode: bool
 ) -> Relaxation:
     def guarded(x: Any) -> Any:
         return guards.finite(x, forward_mode=forward_mode) if is_traced(x) else x

@@ -1,6 +1,5 @@
 """Gives what was read at a chosen place the gradient of a product with the choice's weights."""
 
-import dataclasses
 import functools
 import math
 
@@ -63,9 +62,10 @@ def in_sorted_order(result: Array, rows: Array, weights: Sorted, relaxation: Rel
     rank = weights.slots.ndim - 1
     shape = jnp.broadcast_shapes(weights.scores.shape, rows.shape[: rank + 1])
     scores, order = (jnp.broadcast_to(x, shape) for x in (weights.scores, weights.order))
-    method, temperature, forward_mode = relaxation.options.values()
+    method, forward_mode = relaxation.method, relaxation.forward_mode
+    temperature = relaxation.options.get("temperature", "auto")
     options = Options.check(shape, -1, method, temperature, None, True, None, forward_mode)
-    ordering = dataclasses.replace(Ordering.make(scores, options, descending=False), order=order)
+    ordering = Ordering.make(scores, options, descending=False, order=order)
     table = Table.of(rows.reshape(*rows.shape[: rank + 1], -1)).finite
     read = read_in_order(table, ordering, batch_dims=rank)
     surrogate = jnp.take_along_axis(read, weights.slots[..., None], axis=-2)
