@@ -39,13 +39,19 @@ def mlp(weights, name, x):
     return linear(weights, f"{name}.c_proj", jax.nn.gelu(linear(weights, f"{name}.c_fc", x)))
 
 
-def next_token_logits(weights, embeddings, start=0):
-    """For embeddings `[T, D]`, the logits of the token after each position from `start` on."""
+def residual_stream(weights, embeddings, depth=None):
+    """For embeddings `[T, D]`, the vectors after `depth` blocks, or after them all."""
     x = embeddings + weights["wpe.weight"][: len(embeddings)]
-    names = (f"h.{depth}" for depth in itertools.count())
+    names = itertools.islice((f"h.{index}" for index in itertools.count()), depth)
     for block in itertools.takewhile(lambda name: f"{name}.ln_1.weight" in weights, names):
         x += attention(weights, f"{block}.attn", layer_norm(weights, f"{block}.ln_1", x))
         x += mlp(weights, f"{block}.mlp", layer_norm(weights, f"{block}.ln_2", x))
+    return x
+
+
+def next_token_logits(weights, embeddings, start=0):
+    """For embeddings `[T, D]`, the logits of the token after each position from `start` on."""
+    x = residual_stream(weights, embeddings)
     return jnp.inner(layer_norm(weights, "ln_f", x[start:]), weights["wte.weight"])
 
 

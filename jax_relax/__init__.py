@@ -18,6 +18,7 @@ from jax_relax._elementwise.hard_concrete import hard_concrete, hard_concrete_l0
 from jax_relax._elementwise.quantize import quantize
 from jax_relax._elementwise.rounding import ceil, floor, round
 from jax_relax._elementwise.where import where
+from jax_relax._layers.quantizers.kmeans import kmeans_init
 from jax_relax._losses.densities import gumbel_softmax_log_prob, log_gumbel_softmax
 from jax_relax._losses.fenchel_young import entmax_loss, sparsemax_loss
 from jax_relax._methods.categorical import Categorical
@@ -84,6 +85,7 @@ __all__ = [
     "hard_concrete",
     "hard_concrete_l0",
     "k_hot",
+    "kmeans_init",
     "less",
     "less_equal",
     "log_gumbel_softmax",

@@ -85,10 +85,10 @@ def _worst_inputs(
 ) -> tuple[Array, Array]:
     """The `count` inputs of all devices with the largest errors, and which of them exist."""
     if axis_name is None:
-        rows = _largest_distinct(errors, count)
+        rows = largest_distinct(errors, count)
     else:
         # Devices exchange their errors, and then only the inputs that were chosen.
-        rows = _largest_distinct(lax.all_gather(errors, axis_name, tiled=True), count)
+        rows = largest_distinct(lax.all_gather(errors, axis_name, tiled=True), count)
         rows -= lax.axis_index(axis_name) * errors.size
     is_here = (rows >= 0) & (rows < errors.size)
     vectors, found = jnp.where(is_here[:, None], inputs[rows], 0), is_here.astype(jnp.int32)
@@ -97,7 +97,7 @@ def _worst_inputs(
     return vectors, found > 0
 
 
-def _largest_distinct(errors: Array, count: int) -> Array:
+def largest_distinct(errors: Array, count: int) -> Array:
     """The indices of the `count` largest positive values, then -1.
 
     Equal values count once, so that copies of an input do not restart several codes.
