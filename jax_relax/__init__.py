@@ -2,7 +2,6 @@
 
 from importlib import import_module as _import_module
 
-from jax_relax import _moved as _moved
 from jax_relax._attention.dot_product import dot_product_attention
 from jax_relax._core.rows import Rows
 from jax_relax._elementwise.comparisons import (

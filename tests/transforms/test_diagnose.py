@@ -96,7 +96,7 @@ def test_each_blocker_is_named_with_its_line_and_fix(operation, fix, fn):
     assert report.live == ["['u']"]
     (blocker,) = report.blockers["['s']"]
     assert f"{operation} at test_diagnose.py:{fn.__code__.co_firstlineno}\n" in str(report)
-    assert fix in blocker.mend
+    assert fix in blocker.fix
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_each_blocker_is_named_with_its_line_and_fix(operation, fix, fn):
     ],
 )
 def test_relax_is_advised_only_as_it_would_help(fn, advice):
-    fix = diagnose(fn).blockers["['s']"][0].mend + "\n"
+    fix = diagnose(fn).blockers["['s']"][0].fix + "\n"
     assert fix.endswith(advice) if advice else "rx.relax" not in fix
 
 
@@ -128,8 +128,8 @@ def test_the_choice_comes_before_the_checks_around_it():
         return u[jnp.where(is_valid, jax.random.categorical(KEY, s), -1)]
 
     first, *checks = diagnose(checked).blockers["['s']"]
-    assert first.operation.startswith("sampling") and "rx.relax" in first.mend
-    assert len(checks) == 2 and not any("rx.relax" in check.mend for check in checks)
+    assert first.operation.startswith("sampling") and "rx.relax" in first.fix
+    assert len(checks) == 2 and not any("rx.relax" in check.fix for check in checks)
 
 
 def test_a_surrogate_that_ignores_an_argument_is_named():

@@ -30,6 +30,6 @@ def _advised(blocker: Blocker, blocked: set[Value], planner: Planner) -> Blocker
         is_alike = planner.discrete(step) and Blocker.at(step) == blocker
         if is_alike and (ops := ops_to_revive(planner, plan, blocked, step)):
             options = "" if ops == ("argmax",) else f" with ops={ops}"
-            fix = f"{blocker.mend}; or wrap the function in rx.relax{options}"
-            return dataclasses.replace(blocker, mend=fix)
+            fix = f"{blocker.fix}; or wrap the function in rx.relax{options}"
+            return dataclasses.replace(blocker, fix=fix)
     return blocker

@@ -32,7 +32,7 @@ class Blocker:
     operation: str
     place: Place
     kind: Kind
-    mend: str  # The fix. Programs know it by this name.
+    fix: str
 
     @classmethod
     def at(cls, step: Step, *, is_meant: bool = False) -> Self:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import textwrap
-from typing import Any
 
 from jax_relax._transforms.diagnose.blockers import Blocker, Kind
 
@@ -28,9 +27,6 @@ class Report:
     unexamined: list[str]
     live: list[str]
     blockers: dict[str, list[Blocker]]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"unexamined": [], **state})  # Version 0.1 pickled no such list.
 
     def __repr__(self) -> str:
         total = sum(
@@ -67,7 +63,7 @@ class Report:
                     "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: ",
                     ", ".join(blocked),
                 ),
-                _field("    fix:    ", blocker.mend),
+                _field("    fix:    ", blocker.fix),
             ]
         return "\n".join(lines)
 
