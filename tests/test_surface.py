@@ -1,4 +1,4 @@
-"""The public names and signatures are a promise: extend `public_surface.txt`, never change it."""
+"""The public names and signatures are a promise: change one only with a step in the changelog."""
 
 import ast
 import importlib
@@ -66,8 +66,8 @@ def test_everything_public_is_meant_and_documented(module):
         assert f".{name}\n" in reference, name
 
 
-def test_flax_is_imported_only_when_its_modules_are_first_used():
-    code = "import sys, jax_relax as rx; assert 'flax' not in sys.modules; rx.nnx.Gate"
+def test_flax_and_optax_are_imported_only_when_they_are_first_used():
+    code = "import sys, jax_relax as rx; assert not {'flax', 'optax'} & {*sys.modules}; rx.nnx.Gate"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

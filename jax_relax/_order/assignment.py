@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jax_relax._core.jax_internals import without_scan3, without_vma_check
@@ -54,6 +53,7 @@ def _hungarian(costs: Array) -> Array:
     The loops of optax 0.2.9 fail the type check of `shard_map`, so they are traced without it.
     `vmap` would trace them again with it, hence the rule.
     """
+    import optax  # Here, so that everything else runs with JAX alone.
 
     def columns_of(costs: Array) -> Array:
         rows, columns = optax.assignment.hungarian_algorithm(costs.astype(float))
