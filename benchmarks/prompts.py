@@ -51,9 +51,9 @@ def searches():
         gather = functools.partial(hard_prompt.with_gather, method=name, learning_rate=rate)
         yield f"{name}, rate {rate}", gather
     yield "expectation, rate 0.3", functools.partial(with_score_function, learning_rate=0.3)
-    for temperature in (1, 3, None, 100):
+    for temperature in (None, 1, 3, 100):
         lookup = functools.partial(hard_prompt.with_lookup, temperature=temperature)
-        yield f"lookup, temperature {temperature or 'fitted'}", lookup
+        yield f"lookup, temperature {temperature or 'auto'}", lookup
 
 
 def main():

@@ -1,8 +1,7 @@
 """Learn 8 tokens after which distilgpt2 is more likely to say a given sentence.
 
 The model is frozen, and sees only real tokens, out of 50,257. `rx.gather` learns a logit for each
-of them. `rx.lookup` learns a vector and takes the nearest token, so its scores are squared
-distances, and its temperature must be fitted to their scale.
+of them. `rx.lookup` learns a vector and takes the nearest token.
 
 It needs `pip install ".[prompt]"`, and downloads the model.
 """
@@ -70,8 +69,6 @@ def with_gather(weights, sentence, key, steps, method="softmax", learning_rate=0
 def with_lookup(weights, sentence, key, steps, temperature=None):
     table, (init_key, key) = weights["wte.weight"], jax.random.split(key)
     vectors = jax.random.choice(init_key, table, (PROMPT_LENGTH,))
-    if temperature is None:
-        temperature = typical_lead(2 * jnp.inner(vectors, table) - jnp.sum(table**2, axis=-1))
 
     def loss(vectors, _):
         values = table, jnp.arange(len(table))
@@ -79,12 +76,6 @@ def with_lookup(weights, sentence, key, steps, temperature=None):
         return sentence_loss(weights, prompt, sentence), tokens
 
     return search(loss, vectors, key, steps)
-
-
-def typical_lead(scores):
-    """The median gap between a row's two best scores."""
-    best, second = jax.lax.top_k(scores, 2)[0].T
-    return jnp.median(best - second)
 
 
 def main(weights, tokenizer, args):

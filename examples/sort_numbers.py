@@ -10,7 +10,7 @@ import numpy as np
 import jax_relax as rx
 
 ORDERS = {
-    "plain argsort": lambda scores: jnp.argsort(jnp.argsort(scores)),
+    "plain argsort": lambda scores, **_: jnp.argsort(jnp.argsort(scores)),
     "rx.rank": rx.rank,
     "SoftSort matrix": rx.permutation_matrix,
 }
@@ -26,14 +26,14 @@ def score(scorer, images, picks):
     return common.mlp(scorer, images[picks].reshape(-1, 5, 128))[..., 0]
 
 
-def loss(scorer, batch, key, images, name):
+def loss(scorer, batch, key, images, order):
     picks, numbers = batch
-    # Spread out, the numbers give their exact order, in which equal ones share their places.
-    truth = ORDERS[name](1000 * numbers)
-    return jnp.mean(jnp.square(ORDERS[name](score(scorer, images, picks)) - truth), dtype=float)
+    # At a low temperature, the numbers give their exact order, and equal ones share their places.
+    truth = order(numbers, temperature=1e-3)
+    return jnp.mean(jnp.square(order(score(scorer, images, picks)) - truth), dtype=float)
 
 
-def run(name, seed=0, steps=2000):
+def run(order, name="", seed=0, steps=2000):
     (images, labels), (test_images, test_labels) = common.digits(seed)
     picks, numbers = draw_sets(test_labels, 2000, seed)
     init_key, train_key = jax.random.split(jax.random.key(seed))
@@ -43,7 +43,7 @@ def run(name, seed=0, steps=2000):
         return jnp.mean(jnp.all(jnp.diff(jnp.take_along_axis(numbers, order, -1)) >= 0, axis=-1))
 
     return common.train(
-        functools.partial(loss, images=jnp.asarray(images), name=name),
+        functools.partial(loss, images=jnp.asarray(images), order=order),
         common.init_mlp(init_key, 128, 64, 1, gain=2),
         draw_sets(labels, 100_000, seed),
         train_key,
@@ -58,5 +58,5 @@ def run(name, seed=0, steps=2000):
 if __name__ == "__main__":
     args = common.command_line(__doc__, steps=2000)
     print("Share of held-out sets in exactly the right order")
-    curves = {name: run(name, args.seed, args.steps) for name in ORDERS}
+    curves = {name: run(order, name, args.seed, args.steps) for name, order in ORDERS.items()}
     common.save_curves(curves, "orders exactly right", args.plots / "sort_numbers.png")

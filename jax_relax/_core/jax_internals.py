@@ -33,10 +33,16 @@ def _turned_off(name: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if flag is None else flag(False)
 
 
+def is_mapped(x: Any) -> bool:
+    """Whether a `vmap` maps over `x`, with nothing but derivatives between."""
+    while hasattr(x, "primal"):
+        x = x.primal
+    return getattr(x, "batch_dim", None) is not None
+
+
 def is_mapped_directly(x: Any) -> bool:
     """Whether the innermost transformation is a `vmap`, and maps over `x`."""
-    is_mapped = getattr(x, "batch_dim", None) is not None
-    return is_mapped and getattr(x, "_trace", None) is find_top_trace(())
+    return hasattr(x, "batch_dim") and is_mapped(x) and x._trace is find_top_trace(())
 
 
 def without_closure(function: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:

@@ -28,6 +28,7 @@ class Distances(NamedTuple):
     origin: Array
     half_squares: Array  # `|k|^2 / 2` about the origin, as `[1, N]`.
     extended: Array  # `[k, -|k|^2 / 2]` likewise, with no gradient.
+    extent: Array  # The largest distance of a usable key from the origin.
 
     @classmethod
     def of(cls, keys: Array, usable: Array) -> Self:
@@ -37,7 +38,8 @@ class Distances(NamedTuple):
         # Not `square`, whose derivative `2 * x` overflows on padding.
         half_squares = jnp.sum(shifted * shifted, axis=-1, keepdims=True) / 2
         extended = lax.stop_gradient(jnp.concatenate([shifted, -half_squares], axis=-1))
-        return cls(keys, origin, half_squares.T, extended)
+        extent = jnp.sqrt(-2 * jnp.min(extended[:, -1], where=usable, initial=0))
+        return cls(keys, origin, half_squares.T, extended, extent)
 
     def scores(
         self, products: Products, queries: Array, keep: Array | None, temperature: Array | None
@@ -54,11 +56,13 @@ class Distances(NamedTuple):
         queries, shifted, halves, temperature = lax.stop_gradient(
             (queries, shifted, halves, temperature)
         )
-        doubtful = _is_doubtful(halves, shifted, keep, temperature)
-        corrected = lax.stop_gradient(self)._corrected(halves, doubtful, queries)
+        doubtful = _is_doubtful(halves, shifted, keep, temperature, self.extent)
+        corrected = lax.stop_gradient(self)._corrected(halves, doubtful, queries, keep)
         return 2 * rules.stand_in(corrected, surrogate)
 
-    def _corrected(self, scores: Array, doubtful: Array, queries: Array) -> Array:
+    def _corrected(
+        self, scores: Array, doubtful: Array, queries: Array, keep: Array | None
+    ) -> Array:
         """Computes the doubtful rows directly, a few at a time, in no more memory than `scores`."""
         count, width = queries.shape
         group = max(1, count // max(1, width))
@@ -66,7 +70,8 @@ class Distances(NamedTuple):
         def correct(state: tuple[Array, Array]) -> tuple[Array, Array]:
             scores, doubtful = state
             flags, rows = lax.top_k(doubtful.astype(jnp.float32), group)
-            direct = -jnp.sum(jnp.square(queries[rows, None] - self.keys[None]), axis=-1) / 2
+            kept = True if keep is None else keep if len(keep) == 1 else keep[rows]
+            direct = _direct(queries[rows, None], self.keys[None], kept)
             # The others stay as they are, so that a row does not depend on its chunk.
             rows = jnp.where(flags > 0, rows, count)
             scores = scores.at[rows].set(direct, mode="drop")
@@ -76,12 +81,37 @@ class Distances(NamedTuple):
         return lax.while_loop(lambda state: state[1].any(), correct, start)[0]
 
 
+def _direct(queries: Array, keys: Array, keep: Array | bool) -> Array:
+    """`-|query - key|^2 / 2`, up to a constant for each query."""
+    squares, limits = jnp.sum(jnp.square(queries - keys), axis=-1), jnp.finfo(keys.dtype)
+    nearest = _least(squares, keep)
+    fits = (nearest > limits.tiny / limits.eps) & (nearest < limits.max / 4)
+    squares = lax.cond(
+        fits.all(), lambda: squares, lambda: jnp.where(fits, squares, _excess(queries, keys, keep))
+    )
+    return -squares / 2
+
+
+def _excess(queries: Array, keys: Array, keep: Array | bool) -> Array:
+    """Each squared distance less the smallest, where the squares overflow or vanish."""
+    halves, tiny = queries / 2 - keys / 2, jnp.finfo(keys.dtype).tiny
+    widths = jnp.max(jnp.abs(halves), axis=-1, initial=0)
+    unit = jnp.minimum(_least(widths, keep & (widths > 0)), 1 / (4 * tiny))
+    squares = jnp.sum(jnp.square(halves / unit[..., None]), axis=-1)
+    excess = squares - _least(squares, keep)
+    return jnp.where(excess > 0, jnp.maximum(4 * excess * unit * unit, 4 * tiny), 0)
+
+
+def _least(x: Array, keep: Array | bool) -> Array:
+    return jnp.min(jnp.where(keep, x, jnp.inf), axis=-1, keepdims=True)
+
+
 def _is_doubtful(
-    halves: Array, queries: Array, keep: Array | None, temperature: Array | None
+    halves: Array, queries: Array, keep: Array | None, temperature: Array | None, extent: Array
 ) -> Array:
     """The rows in which rounding could change the best key, or shift the weights near it."""
     best, second = top_two(halves if keep is None else jnp.where(keep, halves, -jnp.inf))
-    is_finite = jnp.isfinite(best)
+    is_finite, limits = jnp.isfinite(2 * best), jnp.finfo(best.dtype)
     best, second = 2 * jnp.where(is_finite, best, 0), 2 * second
     if temperature is None:
         temperature = (best - second) / 4  # No fitted one is lower.
@@ -89,9 +119,12 @@ def _is_doubtful(
     nearest = jnp.abs(radius - best)
     # For a key that is about as near as the best, 2 |q| |k| + |k|^2 is at most this sum.
     magnitude = 5 * radius + 3 * nearest
-    error = (4 + math.sqrt(queries.shape[-1])) * float(jnp.finfo(best.dtype).eps) * magnitude
+    error = (4 + math.sqrt(queries.shape[-1])) * limits.eps * magnitude + limits.tiny / limits.eps
     cancels = (error > _BEARABLE_ERROR * temperature) & (radius > 32 * nearest)
-    is_clear = is_finite & (best - second > error + jnp.where(cancels, _REACH * temperature, 0))
+    has_lead = best - second > error + jnp.where(cancels, _REACH * temperature, 0)
+    # Far outside the keys, it is the direct distances that would round to one number.
+    is_far = jnp.sqrt(radius) > 5 * extent + math.sqrt(limits.tiny) / limits.eps
+    is_clear = is_finite & (has_lead | is_far)
     return ~is_clear[:, 0] if keep is None else ~is_clear[:, 0] & keep.any(axis=-1)
 
 

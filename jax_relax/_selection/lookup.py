@@ -9,17 +9,16 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import platforms, rules
 from jax_relax._core.checks import check_count, check_real, result_dtype
 from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import is_mapped_directly, without_scan3
 from jax_relax._core.products import Products
 from jax_relax._core.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
+from jax_relax._selection.mapped import MappedChunks
 from jax_relax._selection.options import Options
 from jax_relax._selection.readout import Table, blend, read_hard, steer
-from jax_relax._selection.stream import Stream, by_platform
+from jax_relax._selection.stream import Stream
 from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
 
 
@@ -96,45 +95,9 @@ def lookup(
         )
     if chunk_size is not None:
         chunk_size = check_count("chunk_size", chunk_size, limit=math.inf)
-    run: Callable[..., PyTree] = functools.partial(_lookup, score=score, chunk_size=chunk_size)
-    if is_mapped_directly(queries):
-        run = _with_chunked_vmap(run, math.prod(shape), chunk_size and chunk_size * shape[-1])
-    return run(queries, keys, values, options)
-
-
-def _with_chunked_vmap(
-    run: Callable[..., PyTree], scores_each: int, scores_per_chunk: int | None
-) -> Callable[..., PyTree]:
-    """Takes a mapped axis in chunks too. It has no gradient, so `vmap` must be next to see it."""
-    mapped = jax.custom_batching.custom_vmap(run)
-
-    @mapped.def_vmap
-    def _(count: int, is_mapped: list[Any], *args: Any) -> tuple[PyTree, PyTree]:
-        leaves, structure = jax.tree.flatten(args)
-        own = [
-            x if flag else None for x, flag in zip(leaves, jax.tree.leaves(is_mapped), strict=True)
-        ]
-
-        def one(own: list[Array | None]) -> PyTree:
-            merged = (x if y is None else y for x, y in zip(leaves, own, strict=True))
-            return run(*jax.tree.unflatten(structure, merged))
-
-        def in_chunks(size: int) -> PyTree:
-            if size >= count:
-                return jax.vmap(one)(own)
-            with without_scan3():
-                return lax.map(rules.recomputed(one), own, batch_size=size)
-
-        # A loop would keep XLA from splitting the mapped axis between devices.
-        if not (platforms.is_whole(args[0], 0) and isinstance(scores_each, int) and scores_each):
-            result = jax.vmap(one)(own)
-        elif scores_per_chunk:
-            result = in_chunks(max(1, scores_per_chunk // scores_each))
-        else:
-            result = by_platform(in_chunks, count, scores_each)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return mapped
+    run = functools.partial(_lookup, score=score, chunk_size=chunk_size)
+    chunks = MappedChunks(math.prod(shape), chunk_size and chunk_size * shape[-1], forward_mode)
+    return chunks.call(run, queries, keys, values, options)
 
 
 def _check_shapes(queries: Array, keys: Array, values: PyTree | None) -> None:

@@ -19,6 +19,14 @@ def test_integer_masks_and_old_style_keys(case):
     assert_close(old, case(LOGITS, VALUES, where=SOME_MASKED, key=jax.random.key(3)), 0)
 
 
+@pytest.mark.parametrize("function", [rx.one_hot, rx.sparsemax, rx.rank, rx.sort])
+def test_a_traced_additive_mask_makes_its_rows_nan(function):
+    where = np.int32([[1] * 8, [1] * 6 + [0] * 2, [0] * 6 + [-10_000] * 2, [-1] + [0] * 7])
+    result = jax.jit(function)(LOGITS, where=where)
+    assert_close(result[:2], function(LOGITS[:2], where=where[:2] > 0))
+    assert np.isnan(result[2:]).all()
+
+
 @over(COVERING)
 def test_an_empty_batch_gives_an_empty_result(case):
     checks.an_empty_batch_gives_an_empty_result(case)

@@ -157,6 +157,32 @@ def test_a_vmap_over_the_queries_needs_the_memory_of_the_plain_call():
     assert memory(jax.vmap(rx.lookup, (0, None))) <= 1.25 * memory(rx.lookup)
 
 
+def test_a_vmap_of_the_gradient_needs_the_memory_of_the_plain_gradient():
+    gradient = jax.grad(lambda queries, keys: jnp.sin(rx.lookup(2 * queries, keys)).sum())
+    inputs = [jax.ShapeDtypeStruct((20_000, 64), jnp.float32)] * 2
+    mapped = temporary_bytes(jax.vmap(gradient, (0, None)), *inputs)
+    assert mapped <= 1.5 * temporary_bytes(gradient, *inputs) < 2**26
+
+
+@pytest.mark.parametrize("hard", [True, False])
+def test_a_vmap_of_the_gradient_matches_the_dense_one_and_has_derivatives_in_both_modes(hard):
+    def streamed(query, keys):
+        values = (VALUES, np.arange(9), VALUES) if hard else (VALUES, VALUES)
+        return rx.lookup(query, keys, values, hard=hard, chunk_size=2)[0]
+
+    def dense(query, keys):
+        return rx.gather(VALUES, keys @ query, hard=hard)
+
+    @jax.jit(static_argnums=0)
+    def derivatives(function):
+        gradient = jax.value_and_grad(lambda *args: jnp.sin(function(*args)).sum(), (0, 1))
+        each = jax.vmap(gradient, (0, None))
+        penalty = jax.grad(lambda keys: jnp.square(each(QUERIES[0], keys)[1][0]).sum())
+        return jax.jvp(each, (QUERIES[0], KEYS), (QUERIES[1], KEYS)), penalty(KEYS)
+
+    assert_close(derivatives(streamed), derivatives(dense), 1e-4)
+
+
 @pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg"])
 def test_samples_do_not_depend_on_the_chunks_with_any_generator(generator):
     options = {"method": "gumbel_softmax", "key": jax.random.key(0, impl=generator)}

@@ -1,5 +1,7 @@
 """`lookup(score="l2")` against float64, on keys that no single origin suits."""
 
+import fractions
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,3 +92,34 @@ def test_weights_gradients_and_samples_in_the_far_cluster():
     options = {"score": "l2", "method": "gumbel_softmax", "key": jax.random.key(0)}
     samples = rx.lookup(np.repeat(query, 20_000, axis=0), FAR, np.arange(5), **options)
     assert_follows(np.bincount(samples, minlength=5), weights[0])
+
+
+@pytest.mark.parametrize("temperature", [None, 1.0])
+def test_the_nearest_row_is_found_where_squared_distances_overflow_or_vanish(temperature):
+    queries, keys = oracles.normal(0, 20, 3), oracles.normal(1, 12, 3)
+    mixed = np.float32([1, 1e30, 1e-25, 1e-25])[:, None]
+    inputs = [(scale * queries, scale * keys) for scale in (1e-30, 1e-20, 1e19, 1e25, 1e38)]
+    inputs += [(far * queries, keys) for far in (1e9, 1e30)]
+    inputs += [(np.tile(mixed, (5, 1)) * queries, np.tile(mixed, (3, 1)) * keys)]
+    where = np.arange(12) != 4
+
+    @jax.jit
+    def run(queries, keys):
+        def total(*args):
+            options = {"score": "l2", "where": where, "temperature": temperature}
+            vectors, rows = rx.lookup(*args, (np.arange(12.0), np.arange(12)), **options)
+            return vectors.sum(), rows
+
+        return jax.grad(total, (0, 1), has_aux=True)(queries, keys)
+
+    for pair in inputs:
+        # In fractions, since float64 too would round a far query's distances to one number.
+        asked, table = (np.vectorize(fractions.Fraction)(np.float64(x)) for x in pair)
+        distances = np.square(asked[:, None] - table).sum(axis=-1)
+        gradients, rows = run(*pair)
+        found, least = distances[np.arange(20), rows], distances[:, where].min(axis=-1)
+        if pair is inputs[-1]:
+            assert np.all(found <= least * fractions.Fraction(1 + 1e-6))
+        else:
+            assert np.all(found == least)
+        assert all(np.isfinite(gradient).all() for gradient in gradients)
