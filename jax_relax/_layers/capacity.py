@@ -15,13 +15,13 @@ from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import join_specs, spec_of
 
 
-def check_capacity_factor(factor: Any) -> None:
+def check_capacity_factor(name: str, factor: Any) -> None:
     """It sets a shape, so it cannot be an array, which `jit` would trace."""
     if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
-        raise TypeError(f"capacity_factor must be None or a Python number, got {factor!r}.")
+        raise TypeError(f"{name} must be None or a Python number, got {factor!r}.")
     if not 0 < float(factor) < math.inf:
         raise ValueError(
-            f"capacity_factor must be positive and finite, got {factor}. For no limit, pass None."
+            f"{name} must be positive and finite, got {factor}. For no limit, pass None."
         )
 
 

@@ -1,7 +1,8 @@
 """Top-k routing for mixtures of experts."""
 
 import dataclasses
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ class Router(Relaxed):
     _: dataclasses.KW_ONLY
     gate: Literal["top_k", "k_hot", "probability"] = "top_k"
     capacity_factor: float | None = None
+    eval_capacity_factor: float | None = None
     return_stats: bool = False
     dtype: DTypeLike | None = None
     precision: lax.PrecisionLike = None
@@ -49,8 +51,15 @@ class Router(Relaxed):
                 f"gate={self.gate!r} always picks exactly k experts, so hard=False has no meaning "
                 "for it. Pass gate='k_hot' for a soft choice."
             )
-        if self.capacity_factor is not None:
-            check_capacity_factor(self.capacity_factor)
+        for name in "capacity_factor", "eval_capacity_factor":
+            if (factor := getattr(self, name)) is not None:
+                check_capacity_factor(name, factor)
+                if not self.hard:
+                    raise ValueError(
+                        f"hard=False shares each token among all the experts, but {name} gives it "
+                        f"places in only k of them. Pass hard=True, or {name}=None and mix every "
+                        "expert's output by `weights`."
+                    )
         check_flag("return_stats", self.return_stats)
         check_dtype(self.dtype)
         check_precision(self.precision)
@@ -62,11 +71,11 @@ class Router(Relaxed):
         expert_mask: ArrayLike | None,
         kernel: Array,
         options: CallOptions,
+        deterministic: bool | None,
     ) -> RouterOutput:
         tokens, available = Tokens.check(inputs, mask, len(kernel), self.dtype), None
         if expert_mask is not None:
-            available = _check_expert_mask(expert_mask, tokens, self.num_experts)
-            tokens = tokens.only(available.any(axis=-1, keepdims=True))
+            tokens, available = _with_expert_mask(tokens, expert_mask, self.num_experts)
         logits = self._logits(tokens, cast(kernel, self.dtype), available)
         keep = tokens.keep if available is None else tokens.keep & available
         # Renormalised, a single gate is the constant 1 and would leave the router untrained. The
@@ -86,9 +95,23 @@ class Router(Relaxed):
         if self.return_stats:
             z_loss = tokens.mean(jnp.square(jax.nn.logsumexp(logits, axis=-1, keepdims=True)))
             output = dataclasses.replace(output, logits=logits, z_loss=z_loss[0])
-        if self.capacity_factor is not None:
-            output = _within_capacity(output, slots, self.capacity_factor)
-        return output
+        capacity = self._capacity(math.prod(indices.shape[:-1]), deterministic)
+        return output if capacity is None else _within_capacity(output, slots, capacity)
+
+    def _capacity(self, num_tokens: int, deterministic: bool | None) -> int | None:
+        """The number of places in each expert, or None if the call hands out none."""
+        if self.capacity_factor is None and self.eval_capacity_factor is None:
+            return None
+        is_evaluating = check_flag("deterministic", self._is_evaluating(deterministic))
+        factor = self.eval_capacity_factor if is_evaluating else self.capacity_factor
+        if factor is not None:
+            return capacity_for(factor, self.k * num_tokens, self.num_experts)
+        # No token chooses an expert twice, so a place for each token is room for all.
+        return num_tokens if is_evaluating else None
+
+    def _is_evaluating(self: Any, deterministic: bool | None) -> bool | None:
+        """Unlike `_is_deterministic`, it lets a Linen call leave the mode out, and so train."""
+        return self.deterministic if deterministic is None else deterministic
 
     def _logits(self, tokens: Tokens, kernel: Array, available: Array | None) -> Array:
         products = Products.of(self.precision, tokens.vectors.dtype, kernel.dtype)
@@ -102,7 +125,10 @@ class Router(Relaxed):
         return logits
 
 
-def _check_expert_mask(expert_mask: ArrayLike, tokens: Tokens, num_experts: int) -> Array:
+def _with_expert_mask(
+    tokens: Tokens, expert_mask: ArrayLike, num_experts: int
+) -> tuple[Tokens, Array]:
+    """The tokens, of which those with no expert become padding, and the experts of each."""
     mask = check_flags("expert_mask", expert_mask, "pass expert_mask=(mask == 0)")
     shape = (*tokens.vectors.shape[:-1], num_experts)
     if mask.ndim not in (1, len(shape)) or not broadcasts_to(mask.shape, shape):
@@ -110,7 +136,13 @@ def _check_expert_mask(expert_mask: ArrayLike, tokens: Tokens, num_experts: int)
             f"expert_mask of shape {mask.shape} does not fit logits of shape {shape}. Pass one "
             "flag per expert, or give it the logits' rank, as in expert_mask[:, None, :]."
         )
-    return lax.broadcast_to_rank(mask.astype(bool), len(shape))
+    mask = lax.broadcast_to_rank(mask, len(shape))
+    available = mask.astype(bool)
+    if mask.dtype != bool:
+        # An additive mask would offer the forbidden experts alone. Traced, it cannot be refused.
+        spoiled = nan_where((mask < 0).any(axis=-1, keepdims=True), tokens.vectors.dtype)
+        tokens = Tokens(tokens.vectors + spoiled, tokens.keep)
+    return tokens.only(tokens.keep & available.any(axis=-1, keepdims=True)), available
 
 
 def _balancing_loss(
@@ -127,10 +159,9 @@ def _balancing_loss(
     return num_experts * jnp.sum(load * preference) / jnp.where(filled > 0, filled, 1)
 
 
-def _within_capacity(output: RouterOutput, slots: Array, factor: float) -> RouterOutput:
+def _within_capacity(output: RouterOutput, slots: Array, capacity: int) -> RouterOutput:
     """Drops the slots that find their expert full. The other gates stay as they are."""
     indices, num_experts, dtype = output.indices, slots.shape[-1], output.loss.dtype
-    capacity = capacity_for(factor, indices.size, num_experts)
     positions = assign_positions(indices, num_experts=num_experts, capacity=capacity)
     is_chosen = indices >= 0
     is_dropped = is_chosen & (positions < 0)

@@ -15,7 +15,7 @@ from jax_relax._layers.capacity import from_experts, to_experts
 class RouterOutput:
     """What `TopKRouter` returns for inputs `[*tokens, in_features]`. A pytree.
 
-    `positions`, `dropped` and `capacity` are None without a `capacity_factor`, and `logits` and
+    `positions`, `dropped` and `capacity` are None without a capacity factor, and `logits` and
     `z_loss` without `return_stats`.
 
     Attributes:

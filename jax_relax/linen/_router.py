@@ -15,7 +15,8 @@ class TopKRouter(Router, RelaxedModule, kw_only=True):
     """Sends each token to `k` experts, by the logits `inputs @ kernel`.
 
     The gates, the load-balancing loss and the arguments are those of `jax_relax.nnx.TopKRouter`,
-    without `rngs`. As in `nn.Dense`, `in_features` is read from the inputs.
+    without `rngs`. As in `nn.Dense`, `in_features` is read from the inputs. A call evaluates,
+    and so uses `eval_capacity_factor`, if it or the module has `deterministic=True`.
 
     Shazeer et al. (2017), [Outrageously Large Neural Networks](https://arxiv.org/abs/1701.06538);
     Fedus, Zoph and Shazeer (2021), [Switch Transformers](https://arxiv.org/abs/2101.03961).
@@ -52,4 +53,4 @@ class TopKRouter(Router, RelaxedModule, kw_only=True):
         shape = ((jnp.shape(inputs) or (1,))[-1], self.num_experts)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         options = self._options(temperature, step, deterministic, rng)
-        return self._route(inputs, mask, expert_mask, kernel, options)
+        return self._route(inputs, mask, expert_mask, kernel, options, deterministic)

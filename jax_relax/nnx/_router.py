@@ -46,9 +46,11 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
             `one_hot`. `"k_hot"` is `k_hot(logits, k, ...)`: when hard, every gate is 1.
             `"probability"` applies the map to all the logits and does not renormalise, as the
             Switch Transformer does.
-        capacity_factor: Each expert takes at most `ceil(capacity_factor * k * tokens /
-            num_experts)` tokens of a call, where `tokens` counts padding too. First choices go
-            before second ones, and earlier tokens before later ones.
+        capacity_factor: In training, each expert takes at most `ceil(capacity_factor * k * tokens
+            / num_experts)` tokens of a call, where `tokens` counts padding too. First choices go
+            before second ones, and earlier tokens before later ones. It needs `hard=True`.
+        eval_capacity_factor: The same for a deterministic call, as after `eval()`. None drops no
+            token: each expert then has a place for every one.
         return_stats: Also return `logits` and `z_loss`.
         dtype: The inputs and the kernel are cast to it. By default neither is, and the gates have
             the dtype of the inputs.
@@ -100,4 +102,4 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
         an expert that may not be chosen. Other keywords as in `OneHot`.
         """
         options = self._options(temperature, step, deterministic, rngs)
-        return self._route(inputs, mask, expert_mask, self.kernel[...], options)
+        return self._route(inputs, mask, expert_mask, self.kernel[...], options, deterministic)

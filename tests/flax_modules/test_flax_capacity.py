@@ -1,6 +1,7 @@
 """The router's capacity, statistics, probability gate and mask of experts."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,50 @@ def test_capacity_is_exact(factor, tokens, capacity):
     assert buffers.dtype == combined.dtype == jnp.bfloat16
 
 
+@pytest.mark.parametrize("gate", ["top_k", "k_hot", "probability"])
+def test_evaluation_drops_no_token(api, gate):
+    alike = np.tile(TOKENS[0], (2, 8, 1))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(deterministic):
+        route = router(api, gate=gate, capacity_factor=1.25)
+        routing = route(KERNEL, alike, deterministic=deterministic)
+        return routing, routing.combine(routing.dispatch(alike) @ EXPERTS)
+
+    assert run(False)[0].dropped == 6 / 16
+    routing, combined = run(True)
+    assert routing.dropped == 0 and routing.capacity == 16
+    unlimited = router(api, gate=gate)(KERNEL, alike)
+    assert_close(combined, np.einsum("bte,btf,efg->btg", unlimited.weights, alike, EXPERTS))
+
+
+@pytest.mark.parametrize(
+    ("factors", "capacities"),
+    [((1, None), (6, 12)), ((1, 1.5), (6, 9)), ((None, 1.5), (None, 9)), ((None,) * 2,) * 2],
+)
+def test_the_mode_picks_the_capacity(factors, capacities):
+    options = {"capacity_factor": factors[0], "eval_capacity_factor": factors[1]}
+
+    def capacity(run, **keywords):
+        return jax.eval_shape(lambda: run(TOKENS, **keywords)).capacity
+
+    layer = build("nnx", "TopKRouter", num_experts=4, k=2, **options)
+    training = capacity(layer)
+    layer.eval()
+    assert (training, capacity(layer)) == capacities
+    assert capacity(layer, deterministic=False) == training
+    linen = (router(**options), router(**options, deterministic=True))
+    assert tuple(capacity(functools.partial(run, KERNEL)) for run in linen) == capacities
+
+
+def test_a_router_pickled_without_an_eval_capacity_factor_evaluates():
+    layer = build("nnx", "TopKRouter", num_experts=4, k=2, capacity_factor=1)
+    del vars(layer)["eval_capacity_factor"]
+    layer = pickle.loads(pickle.dumps(layer))
+    layer.eval()
+    assert nnx.eval_shape(lambda layer: layer(TOKENS), layer).capacity == 12
+
+
 def test_options_that_are_off_add_no_leaf():
     axes = rx.nnx.RouterOutput(indices=0, gates=0, weights=0, loss=0)
     mapped = jax.vmap(functools.partial(router(), KERNEL), out_axes=axes)
@@ -184,6 +229,14 @@ def test_a_token_may_be_left_too_few_experts(gate):
     assert_close((routing.loss, routing.dropped, routing.z_loss), (1, 0, np.log(2) ** 2 / 2))
 
 
+def test_a_traced_additive_expert_mask_gives_nan(strict):
+    mask = np.int32([[0, 0, -10_000, -10_000], [1, 1, 0, 0], [0, 0, -10_000, 0]])
+    run = jax.jit(router(capacity_factor=1))
+    routing = run(KERNEL, TOKENS[:3], mask=np.array([1, 1, 0]), expert_mask=mask)
+    assert np.isnan(routing.gates[0]).all() and (routing.indices[0] == -1).all()
+    assert_close(routing.gates[1:].sum(axis=-1), [1, 0])
+
+
 def test_bad_expert_masks():
     with pytest.raises(ValueError, match=r"expert_mask\[:, None, :\]"):
         router()(KERNEL, np.zeros((3, 3, FEATURES)), expert_mask=np.ones((3, 4), bool))
@@ -197,6 +250,9 @@ def test_bad_expert_masks():
         ({"capacity_factor": 0}, ValueError, "positive and finite"),
         ({"capacity_factor": np.inf}, ValueError, "For no limit, pass None"),
         ({"capacity_factor": np.ones(1)}, TypeError, "a Python number"),
+        ({"eval_capacity_factor": -1}, ValueError, "eval_capacity_factor must be positive"),
+        ({"gate": "k_hot", "hard": False, "capacity_factor": 2}, ValueError, "only k of them"),
+        ({"gate": "k_hot", "hard": False, "eval_capacity_factor": 2}, ValueError, "only k of them"),
         ({"gate": "probability", "hard": False}, ValueError, "always picks exactly k"),
     ],
 )
