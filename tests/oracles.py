@@ -119,8 +119,12 @@ def summed_to(x, shape):
     return x.sum(tuple(a for a, size in enumerate(padded) if size == 1)).reshape(shape)
 
 
-def seen_keys(queries, keys, *, is_causal=False, key_value_seq_lengths=None):
+def seen_keys(
+    queries, keys, *, is_causal=False, query_seq_lengths=None, key_value_seq_lengths=None
+):
     seen = np.tri(queries, keys, dtype=bool) | (not is_causal)
-    if key_value_seq_lengths is None:
-        return seen
-    return seen & (np.arange(keys) < np.asarray(key_value_seq_lengths)[..., None, None, None])
+    positions = np.arange(queries)[:, None], np.arange(keys)
+    for at, lengths in zip(positions, (query_seq_lengths, key_value_seq_lengths), strict=True):
+        if lengths is not None:
+            seen = seen & (at < np.asarray(lengths)[..., None, None, None])
+    return seen

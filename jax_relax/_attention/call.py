@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_relax._attention.limits import Limits
 from jax_relax._core import checks
 from jax_relax._core.sharding import join_specs, spec_of
 from jax_relax._selection.options import Options
@@ -25,8 +26,8 @@ class Call:
         key: `[*batch, K, kv_heads, D]`, in the query's dtype.
         value: `[*batch, K, kv_heads, Dv]`, likewise.
         bias: Broadcasts to the scores, as do the rest.
-        mask: Nonzero keeps.
-        lengths: How many keys each batch entry has.
+        mask: Positive keeps, and zero hides. Anything else makes its query's result NaN.
+        limits: What the positions hide.
         scale: Of the dot products.
         options: For logits that are the scores, and with no `where`.
         kept: The weights that dropout keeps.
@@ -37,10 +38,9 @@ class Call:
     value: Array
     bias: Array | None
     mask: Array | None
-    lengths: Array | None
+    limits: Limits
     scale: Array
     options: Options
-    is_causal: bool = dataclasses.field(metadata={"static": True})
     kept: Array | None = None
     dropout_rate: float = dataclasses.field(default=0.0, metadata={"static": True})
 
@@ -50,9 +50,8 @@ class Call:
         inputs: tuple[Array, Array, Array],
         bias: ArrayLike | None,
         mask: ArrayLike | None,
-        lengths: ArrayLike | None,
+        limits: Limits,
         scale: ArrayLike | None,
-        is_causal: bool,
         **options: Any,
     ) -> Self:
         """Takes the result of `check_inputs`, and the keywords of `Options.check`."""
@@ -60,14 +59,18 @@ class Call:
         shape = *query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3]
         checked = Options.check(shape, -1, where=None, **options)
         scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        if checks.has_negative_entries(mask):
+            raise ValueError(
+                "mask must be positive to keep a key and zero to hide it, got negative entries. "
+                "If the mask is additive, pass it as bias=, or pass mask=(mask == 0)."
+            )
         return cls(
             *inputs,
             _check_per_score("bias", bias, shape),
             _check_per_score("mask", mask, shape),
-            _check_lengths(lengths, shape[:-3]),
+            limits,
             checks.check_per_row("scale", scale, checked.axes),
             checked,
-            checks.check_flag("is_causal", is_causal),
         )
 
     @property
@@ -115,24 +118,3 @@ def _check_per_score(name: str, x: ArrayLike | None, shape: tuple[int, ...]) -> 
             f"Add the missing axes, as in {name}[:, None, None, :]."
         )
     return lax.broadcast_to_rank(x, len(shape))
-
-
-def _check_lengths(given: ArrayLike | None, batch: tuple[int, ...]) -> Array | None:
-    if given is None:
-        return None
-    lengths = checks.check_real("key_value_seq_lengths", given)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(
-            f"key_value_seq_lengths must be integers, got dtype {lengths.dtype}. From a mask of "
-            "shape [*batch, K] with its padding last, pass (mask != 0).sum(axis=-1)."
-        )
-    if not batch and lengths.shape == (1,):
-        lengths = lengths[0]
-    if lengths.shape not in ((), batch):
-        raise ValueError(
-            f"key_value_seq_lengths must have one length for each batch entry, in shape {batch}; "
-            f"got shape {lengths.shape}."
-        )
-    if checks.has_negative_entries(given):
-        raise ValueError(f"key_value_seq_lengths must not be negative, got {given}.")
-    return lax.broadcast_to_rank(lengths.astype(jnp.int32), len(batch))[..., None, None, None]

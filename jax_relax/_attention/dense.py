@@ -21,7 +21,10 @@ Einsum = Callable[..., Array]
 
 
 class Operands(NamedTuple):
-    """The arrays of a `Call`, with the heads before the positions, as the scores have them."""
+    """The arrays of a `Call`, with the heads before the positions, as the scores have them.
+
+    Keys and values keep their own number of heads, so that grouped ones are never copied.
+    """
 
     query: Array
     key: Array
@@ -43,15 +46,13 @@ class Operands(NamedTuple):
         Each comes back as a NaN that is added to its scores, where a mask can drop it.
         """
         heads, options = call.query.shape[-2], call.options
-        inputs = [
-            jnp.repeat(x.swapaxes(-2, -3), heads // x.shape[-2], axis=-3)
-            for x in (call.query, call.key, call.value)
-        ]
+        inputs = [x.swapaxes(-2, -3) for x in (call.query, call.key, call.value)]
         bad = [~jnp.isfinite(x).all(axis=-1, keepdims=True) for x in inputs]
         query, key, value = (rules.select(b, 0, x) for b, x in zip(bad, inputs, strict=True))
         wide = working_dtype(query.dtype)
-        bad_key = bad[1] if options.hard else bad[1] | bad[2]
-        nans = nan_where(bad[0], wide), nan_where(bad_key.mT, wide)
+        bad_query, bad_key, bad_value = (_repeated(flags, heads) for flags in bad)
+        bad_key = bad_key if options.hard else bad_key | bad_value
+        nans = nan_where(bad_query, wide), nan_where(bad_key.mT, wide)
         raw = lax.stop_gradient(inputs[2]) if options.hard else None
         per_row = options.per_row((call.scale, options.temperature, options.method), wide)
         return cls(query, key, value, *nans, raw, call.bias, call.mask, call.kept, *per_row)
@@ -70,18 +71,23 @@ def attend(
     The queries in `operands` start at position `first`. The einsums take Flax's layout.
     """
     options, dtype = call.options, call.query.dtype
-    wide = working_dtype(dtype)
+    wide, heads = working_dtype(dtype), call.query.shape[-2]
     query, key, value = (x.astype(dtype) for x in operands[:3])
     einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=wide)
 
     if score_einsum is None:
-        products = einsum("...qd,...kd->...qk", query, key)
+        products = _ungrouped(einsum("...gqd,...kd->...gqk", _grouped(query, key), key))
     else:
         products = score_einsum(
-            "...qhd,...khd->...hqk", *(x.swapaxes(-2, -3) for x in (query, key))
+            "...qhd,...khd->...hqk", *(_for_flax(x, heads) for x in (query, key))
         )
-    visible = _visible(call, operands, first)
+    positions = _positions(query, first)
+    visible = _visible(operands, call.limits.conditions(positions, _positions(key).mT))
     scores = _scores(products.astype(wide), operands)
+    if operands.mask is not None and operands.mask.dtype != bool:
+        # An additive mask would show the padding alone. Traced, it cannot be refused.
+        is_invalid = ~(operands.mask >= 0).all(axis=-1, keepdims=True)
+        scores, visible = scores + nan_where(is_invalid, wide), is_invalid | visible
     options = dataclasses.replace(
         options,
         method=operands.method,
@@ -92,7 +98,7 @@ def attend(
     dropped = weights = class_weights(scores, options)
     if operands.raw_value is not None:
         # As in `gather`, the gradient towards a visible value that is not finite is not either.
-        bad = ~jnp.isfinite(operands.raw_value).all(axis=-1)[..., None, :]
+        bad = _repeated(~jnp.isfinite(operands.raw_value).all(axis=-1)[..., None, :], heads)
         reached = bad if visible is None else bad & visible
         dropped = rules.stand_in(weights, weights * (1 + nan_where(reached, wide)))
     if operands.kept is not None:
@@ -102,40 +108,63 @@ def attend(
         # An accelerator's default precision would round the chosen value.
         exact = options.hard and options.precision is None
         precision = "highest" if exact else options.precision
-        result = einsum("...qk,...kd->...qd", dropped.astype(dtype), value, precision=precision)
+        grouped = _grouped(dropped.astype(dtype), value)
+        result = _ungrouped(einsum("...gqk,...kd->...gqd", grouped, value, precision=precision))
     else:
         result = value_einsum(
-            "...hqk,...khd->...qhd", dropped.astype(dtype), value.swapaxes(-2, -3)
+            "...hqk,...khd->...qhd", dropped.astype(dtype), _for_flax(value, heads)
         )
         result = result.swapaxes(-2, -3)
     if operands.raw_value is not None:
         result = _with_chosen_infinities(result, lax.stop_gradient(dropped), operands.raw_value)
+    if call.limits.query_lengths is not None:
+        # These are zeros already, but later layers may send padding a cotangent of NaN.
+        result = rules.select(positions < call.limits.query_lengths, result, 0)
     return result.astype(dtype), weights.astype(dtype)
+
+
+def _grouped(x: Array, shared: Array) -> Array:
+    """`[*batch, heads, Q, C]` as `[*batch, kv_heads, group, Q, C]`, for these keys or values."""
+    *batch, heads, queries, width = x.shape
+    return x.reshape(*batch, shared.shape[-3], heads // shared.shape[-3], queries, width)
+
+
+def _ungrouped(x: Array) -> Array:
+    return lax.collapse(x, x.ndim - 4, x.ndim - 2)
+
+
+def _repeated(x: Array, heads: int) -> Array:
+    """With a copy of each head for every query head that it serves."""
+    return jnp.repeat(x, heads // x.shape[-3], axis=-3)
+
+
+def _for_flax(x: Array, heads: int) -> Array:
+    return _repeated(x, heads).swapaxes(-2, -3)
+
+
+def _positions(x: Array, first: Array | int = 0) -> Array:
+    """Those of the vectors in `x`, as a column of its rank."""
+    return first + lax.broadcast_to_rank(lax.iota(jnp.int32, x.shape[-2])[:, None], x.ndim)
 
 
 def _with_chosen_infinities(result: Array, weights: Array, raw_value: Array) -> Array:
     """The product left out each value that is not finite, even where a query chose it."""
     weight, chosen = peak(weights)
-    read = jnp.take_along_axis(raw_value, chosen, axis=-2, mode="clip").astype(weight.dtype)
+    chosen = _grouped(chosen, raw_value)
+    read = jnp.take_along_axis(raw_value[..., None, :, :], chosen, axis=-2, mode="clip")
+    read = _ungrouped(read).astype(weight.dtype)
     is_left_out = (weight > 0) & ~jnp.isfinite(read).all(axis=-1, keepdims=True)
     exact = (jnp.where(is_left_out, read, 0) * weight).astype(result.dtype)
     return rules.stand_in(jnp.where(is_left_out, exact, result), result)
 
 
-def _visible(call: Call, operands: Operands, first: Array | int) -> Array | None:
+def _visible(operands: Operands, by_position: list[Array]) -> Array | None:
     """Which keys each query sees; None if all."""
-    rank = len(call.shape)
-    keys = lax.broadcast_to_rank(lax.iota(jnp.int32, operands.key.shape[-2]), rank)
-    queries = lax.broadcast_to_rank(lax.iota(jnp.int32, operands.query.shape[-2])[:, None], rank)
-    conditions = []
+    conditions = list(by_position)
     if operands.mask is not None:
         conditions.append(operands.mask.astype(bool))
     if operands.bias is not None:
         conditions.append(operands.bias.astype(operands.scale.dtype) != -jnp.inf)
-    if call.lengths is not None:
-        conditions.append(keys < call.lengths)
-    if call.is_causal:
-        conditions.append(keys <= first + queries)
     return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 

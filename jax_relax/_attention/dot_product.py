@@ -5,6 +5,7 @@ from jax.typing import ArrayLike
 
 from jax_relax._attention import chunks, fused
 from jax_relax._attention.call import Call, check_inputs
+from jax_relax._attention.limits import Limits, Window
 from jax_relax._core.checks import check_flags, check_real, working_dtype
 from jax_relax._core.implementations import is_fused
 from jax_relax._core.products import full_precision
@@ -23,7 +24,9 @@ def dot_product_attention(
     temperature: ArrayLike = 1.0,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window | None = None,
     implementation: str | None = None,
     forward_mode: bool = False,
 ) -> Array:
@@ -47,10 +50,15 @@ def dot_product_attention(
         temperature: As in `one_hot`, with the scores as its logits.
         scale: Of the dot products; `1 / sqrt(D)` by default. It may be traced or learned.
         is_causal: Query `i` sees only keys 0 to `i`.
-        key_value_seq_lengths: Integers of shape `[*batch]`. The keys from there on are masked.
+        query_seq_lengths: Integers of shape `[*batch]`. The queries from there on are padding,
+            which may hold NaN and gives zeros.
+        key_value_seq_lengths: Likewise. The keys from there on are masked.
+        local_window_size: `(left, right)`, or one integer for both. Query `i` sees only keys
+            `i - left` to `i + right`.
         implementation: `"xla"`, which None means too, or `"fused"` for the hand-written kernels
             when JAX has a GPU. They take `"entmax15"` and `"sparsemax"`, in bfloat16 or float16,
-            with heads up to 128 wide, and no `bias`, `mask` or `forward_mode`.
+            with heads up to 128 wide, and no `bias`, `mask`, `local_window_size` or
+            `forward_mode`.
         forward_mode: As in `one_hot`.
 
     Returns:
@@ -73,13 +81,15 @@ def dot_product_attention(
         raise TypeError("bias is added to the scores, but has dtype bool. Pass it as mask=.")
     inputs = check_inputs(query, key, value)
     is_half = inputs[0].dtype != working_dtype(inputs[0].dtype)
+    limits = Limits.check(
+        inputs[0].shape[:-3], is_causal, query_seq_lengths, key_value_seq_lengths, local_window_size
+    )
     call = Call.check(
         inputs,
         bias,
         None if mask is None else check_flags("mask", mask, "pass it as bias="),
-        key_value_seq_lengths,
+        limits,
         scale,
-        is_causal,
         method=method,
         temperature=temperature,
         hard=False,

@@ -5,10 +5,11 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_relax._attention import chunks
 from jax_relax._attention.call import Call, result_spec
+from jax_relax._attention.limits import Limits
 from jax_relax._core import rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.implementations import kernels_run_here, refuse
@@ -30,7 +31,10 @@ def attend(call: Call, method: Method) -> Array:
             f"{dtype} attention, only bfloat16 and float16": not is_half,
             f"a head size above {_WIDEST_HEAD}": max(widths) > _WIDEST_HEAD,
             "a bias": call.bias is not None,
-            "a dense mask, only is_causal and key_value_seq_lengths": call.mask is not None,
+            "a dense mask, only is_causal, query_seq_lengths and key_value_seq_lengths": (
+                call.mask is not None
+            ),
+            "local_window_size": call.limits.window is not None,
             "dropout": call.kept is not None,
             "hard=True": call.options.hard,
         }
@@ -55,13 +59,32 @@ def _by_kernels(call: Call, *, alpha: float, fixed_scale: float | None) -> Array
     def by_xla(inputs: tuple[Array, ...], lengths: Array | None) -> Array:
         query, key, value, scale, temperature = inputs
         own = dataclasses.replace(options, temperature=temperature)
-        return chunks.attend(Call(query, key, value, None, None, lengths, scale, own, is_causal))
+        limits = Limits(None, lengths, None, is_causal)
+        return chunks.attend(Call(query, key, value, None, None, limits, scale, own))
 
     options = dataclasses.replace(call.options, method=Entmax(alpha).checked(), forward_mode=True)
-    is_causal = call.is_causal
+    is_causal = call.limits.is_causal
     fast = functools.partial(
         attention.attend, square=alpha == 1.5, causal=is_causal, fixed_scale=fixed_scale
     )
     per_row = options.per_row((call.scale, options.temperature), jnp.float32)
-    inputs = call.query, call.key, call.value, *per_row
-    return rules.with_higher_orders(fast, by_xla)(inputs, call.lengths)
+    inputs = _zero_padded(call.query, call.limits), call.key, call.value, *per_row
+    result = rules.with_higher_orders(fast, by_xla)(inputs, _keys_in_use(call))
+    return _zero_padded(result, call.limits)
+
+
+def _zero_padded(x: Array, limits: Limits) -> Array:
+    """`[*batch, Q, heads, C]`, with zeros for the queries that are padding."""
+    if limits.query_lengths is None:
+        return x
+    positions = lax.broadcast_to_rank(lax.iota(jnp.int32, x.shape[-3])[:, None, None], x.ndim)
+    return rules.select(positions < limits.query_lengths, x, 0)
+
+
+def _keys_in_use(call: Call) -> Array | None:
+    """The kernels run padded queries too, so the keys that only those would see are cut off."""
+    queries, keys = call.limits.query_lengths, call.limits.key_lengths
+    if queries is None:
+        return keys
+    seen = queries if call.limits.is_causal else (queries > 0).astype(jnp.int32) * call.shape[-1]
+    return seen if keys is None else jnp.minimum(seen, keys)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_relax._attention import chunks, dense, fused
 from jax_relax._attention.call import Call, check_inputs
 from jax_relax._attention.dense import Einsum
+from jax_relax._attention.limits import Limits, Window
 from jax_relax._core.implementations import is_fused, refuse
 from jax_relax._layers.relaxed import Relaxed
 from jax_relax._methods.names import as_method
@@ -76,7 +77,8 @@ class Attention(Relaxed):
         precision: lax.PrecisionLike,
         *,
         is_causal: bool,
-        lengths: ArrayLike | None,
+        lengths: tuple[ArrayLike | None, ArrayLike | None],
+        window: Window | None,
         sows: bool,
         score_einsum: Einsum | None = None,
         value_einsum: Einsum | None = None,
@@ -84,9 +86,9 @@ class Attention(Relaxed):
         """The result `[*batch, Q, heads, Dv]`, and if it `sows` them, the weights."""
         options = self._options(None, None, dropout.mode, None)
         arrays = check_inputs(*inputs, dtype)
-        call = Call.check(
-            arrays, bias, mask, lengths, None, is_causal, precision=precision, **options
-        )
+        limits = Limits.check(arrays[0].shape[:-3], is_causal, *lengths, window)
+        call = Call.check(arrays, bias, mask, limits, None, precision=precision, **options)
+        _check_decoding(call)
         call = dropout.applied_to(call)
         has_einsum = score_einsum is not None or value_einsum is not None
         if is_fused(self.implementation):
@@ -99,3 +101,15 @@ class Attention(Relaxed):
             call, dense.Operands.of(call), score_einsum=score_einsum, value_einsum=value_einsum
         )
         return result.swapaxes(-2, -3), weights
+
+
+def _check_decoding(call: Call) -> None:
+    """Flax's cache passes one query, all the keys and a mask, but not the query's position."""
+    *_, queries, keys = call.shape
+    is_decoding = queries == 1 and keys != 1 and call.mask is not None
+    if is_decoding and (call.limits.is_causal or call.limits.window is not None):
+        raise ValueError(
+            "is_causal and local_window_size would put this single query at position 0, wherever "
+            "decoding has got to. With decode=True, leave them out: the cache's own mask is "
+            "causal, and a window goes in mask=."
+        )

@@ -5,6 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._attention.dense import Einsum
+from jax_relax._attention.limits import Window
 from jax_relax._layers.attention import Attention, Dropout
 from jax_relax.linen._module import RelaxedModule
 
@@ -47,13 +48,15 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
         qk_attn_weights_einsum: Einsum | None = None,
         attn_weights_value_einsum: Einsum | None = None,
         is_causal: bool = False,
+        query_seq_lengths: ArrayLike | None = None,
         key_value_seq_lengths: ArrayLike | None = None,
+        local_window_size: Window | None = None,
     ) -> Array:
         """Attends, with the arguments of `nn.dot_product_attention`.
 
         Shapes are as in `jax_relax.nnx.attention_fn`. Each einsum, if given, computes its product.
         The weights are computed in float32 at least, whatever `force_fp32_for_softmax` says.
-        Flax passes neither `is_causal` nor `key_value_seq_lengths`: use `functools.partial`.
+        Flax does not pass `is_causal`, the lengths or `local_window_size`: use `functools.partial`.
         """
         result, weights = self._attend(
             (query, key, value),
@@ -63,7 +66,8 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
             dtype,
             precision,
             is_causal=is_causal,
-            lengths=key_value_seq_lengths,
+            lengths=(query_seq_lengths, key_value_seq_lengths),
+            window=local_window_size,
             sows=module is not None,
             score_einsum=qk_attn_weights_einsum,
             value_einsum=attn_weights_value_einsum,

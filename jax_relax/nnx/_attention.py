@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_relax._attention.limits import Window
 from jax_relax._layers.attention import Attention, Dropout
 from jax_relax.nnx._module import RelaxedModule
 
@@ -59,7 +60,9 @@ class attention_fn(Attention, RelaxedModule):
         module: nnx.Module | None = None,
         is_causal: bool = False,
         input_positions: ArrayLike | None = None,
+        query_seq_lengths: ArrayLike | None = None,
         key_value_seq_lengths: ArrayLike | None = None,
+        local_window_size: Window | None = None,
         promote_dtype: Callable[..., Any] | None = None,
     ) -> Array:
         """Attends, with the arguments of `nnx.dot_product_attention`.
@@ -69,8 +72,8 @@ class attention_fn(Attention, RelaxedModule):
             key: `[*batch, K, kv_heads, D]`, where `kv_heads` divides `heads`.
             value: `[*batch, K, kv_heads, Dv]`.
             bias: Added to the scores `[*batch, heads, Q, K]`, to which it broadcasts.
-            mask: Of any real dtype, and broadcasts likewise; nonzero keeps. Masked keys and values
-                may hold NaN, and a query that sees no key gives zeros.
+            mask: Of any real dtype, and broadcasts likewise; positive keeps and zero hides.
+                Masked keys and values may hold NaN, and a query that sees no key gives zeros.
             broadcast_dropout: Drop the same weights in every batch entry and head.
             dropout_rng: The key for dropout. The method's noise has its own stream.
             dropout_rate: The probability of dropping a weight.
@@ -80,7 +83,10 @@ class attention_fn(Attention, RelaxedModule):
             module: Sows the weights, before dropout, as its `attention_weights`.
             is_causal: Also mask the keys that come after the query.
             input_positions: Has no effect, as this attention encodes no positions.
-            key_value_seq_lengths: Integers of shape `[*batch]`. Also mask the keys from there on.
+            query_seq_lengths: Integers of shape `[*batch]`. The queries from there on give zeros.
+            key_value_seq_lengths: Likewise. Also mask the keys from there on.
+            local_window_size: `(left, right)`, or one integer for both. Also mask the keys that
+                lie further than that from the query.
             promote_dtype: Casts `(query, key, value)`, given `dtype`, in place of the usual rule.
 
         Returns:
@@ -97,7 +103,8 @@ class attention_fn(Attention, RelaxedModule):
             dtype,
             precision,
             is_causal=is_causal,
-            lengths=key_value_seq_lengths,
+            lengths=(query_seq_lengths, key_value_seq_lengths),
+            window=local_window_size,
             sows=module is not None,
         )
         if module is not None:

@@ -72,6 +72,37 @@ def test_with_softmax_it_is_its_namesake(batched):
     assert_close(with_cotangents(attention(method="softmax", **options), inputs), theirs)
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"local_window_size": 2},
+        {"local_window_size": (0, 3), "query_seq_lengths": np.int32([0, 5])},
+        {"local_window_size": (-1, 4)},
+        {"local_window_size": (3, 1), "query_seq_lengths": np.int32([7, 4]), **LIMITS},
+    ],
+    ids=["symmetric", "ahead", "not itself", "all"],
+)
+def test_windows_and_query_lengths_are_those_of_its_namesake(limits, either_way):
+    inputs = QKV | {"value": normal(2, 2, 9, 2, 5)}
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        theirs = with_cotangents(functools.partial(jax.nn.dot_product_attention, **limits), inputs)
+    assert_close(with_cotangents(attention(method="softmax", **limits), inputs), theirs)
+
+
+def test_a_window_may_be_traced():
+    def run(left):
+        return rx.dot_product_attention(**QKV, local_window_size=(left, 0))
+
+    bands = [np.tri(7, 9, dtype=bool) & ~np.tri(7, 9, -1 - left, dtype=bool) for left in (0, 2)]
+    expected = np.stack([oracles.attention(**QKV, seen=band)[0] for band in bands])
+    assert_close(jax.jit(jax.vmap(run))(np.array([0, 2])), expected)
+
+
+def test_keys_and_values_may_be_grouped_differently():
+    inputs = QKV | {"value": QKV["value"][:, :, :1]}
+    assert_close(with_cotangents(attention(), inputs), attention_by_oracle(inputs))
+
+
 @pytest.mark.optimised
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), (jnp.bfloat16, 6e-3)])
 def test_at_a_size_that_is_chunked_in_earnest(dtype, tolerance, form):
@@ -130,6 +161,33 @@ def test_what_padding_holds_changes_nothing(masking, either_way):
         result, gradients = with_cotangents(function, inputs | padded)
         assert_close((result, gradients), expected)
         assert not (result[0].any() or gradients["key"][~kept].any())
+
+
+def test_self_attention_whose_padding_holds_nan(either_way):
+    x, lengths = QKV["query"], np.array([0, 4])
+    kept = (np.arange(7) < lengths[:, None])[..., None, None]
+    limits = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+
+    @jax.jit
+    def run(x, cotangent):
+        result, pullback = jax.vjp(lambda x: rx.dot_product_attention(x, x, x, **limits), x)
+        return result, *pullback(cotangent)
+
+    result, gradients = oracles.attention(x, x, x, seen=oracles.seen_keys(7, 7, **limits))
+    expected = result, sum(map(gradients(x).get, QKV))
+    for junk in np.nan, np.inf, np.finfo(np.float32).max:
+        padded = np.where(kept, x, junk)
+        assert_close(run(padded, padded), expected)
+
+
+def test_a_traced_additive_mask_gives_nan(either_way):
+    mask = np.ones((2, 1, 7, 9), np.int32)
+    mask[1, :, :5] = np.where(np.arange(9) < 4, 0, -10_000)
+    # The lengths hide every negative entry, and must not hide the mistake.
+    result = jax.jit(attention(**LIMITS))(**QKV, mask=mask)
+    expected = oracles.attention(**QKV, seen=oracles.seen_keys(7, 9, **LIMITS))[0]
+    expected[1, :5] = np.nan
+    np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", QKV)
@@ -202,6 +260,19 @@ def test_memory_at_16384_tokens(options):
 
 
 @pytest.mark.optimised
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
+def test_grouped_keys_are_not_copied_for_each_head(transform):
+    query, key = (jax.ShapeDtypeStruct(s, "f4") for s in [(1, 1, 32, 64), (1, 20_000, 1, 64)])
+    with jax.default_device(jax.devices("cpu")[0]), jax.numpy_rank_promotion("allow"):
+        ours, theirs = (
+            temporary_bytes(transform(lambda x, f=f: f(*x).var()), (query, key, key))
+            for f in (rx.dot_product_attention, jax.nn.dot_product_attention)
+        )
+    # Keys and values are each copied once, to zero any NaN.
+    assert ours <= 1.1 * theirs + 2 * 4 * key.size
+
+
+@pytest.mark.optimised
 def test_memory_is_linear_in_the_length():
     assert memory_of_the_gradient(65_536) <= 8.5 * memory_of_the_gradient(8192)
 
@@ -219,6 +290,11 @@ def test_memory_is_linear_in_the_length():
         ({"key_value_seq_lengths": [9.0, 4.0]}, TypeError, "lengths must be integers"),
         ({"key_value_seq_lengths": np.ones((2, 9), int)}, ValueError, r"in shape \(2,\)"),
         ({"key_value_seq_lengths": [9, -1]}, ValueError, "must not be negative"),
+        ({"query_seq_lengths": [7, 7, 7]}, ValueError, r"query_seq_lengths.*in shape \(2,\)"),
+        ({"local_window_size": 2.0}, TypeError, "local_window_size must be an integer or"),
+        ({"local_window_size": (2, None)}, TypeError, r"a tuple \(left, right\)"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, r"a tuple \(left, right\)"),
+        ({"local_window_size": (-1, -1)}, ValueError, "leaves no key to see"),
         ({"temperature": 0}, ValueError, "temperature must be positive"),
         ({"temperature": np.ones(4)}, ValueError, r"temperature of shape \(4,\)"),
         ({"scale": "auto"}, TypeError, "scale must be a real number"),

@@ -126,6 +126,8 @@ def linen(**keywords):
         (lambda: attend(np.tile(X, 17)), "a head size above 128"),
         (lambda: attend(bias=np.zeros(5)), "a bias"),
         (lambda: attend(mask=np.ones(5, bool)), "a dense mask.*key_value_seq_lengths"),
+        (lambda: attend(local_window_size=2), "local_window_size"),
+        (lambda: linen(local_window_size=(2, 0)), "local_window_size"),
         (lambda: attend(forward_mode=True), "forward_mode"),
         (lambda: jax.eval_shape(attend, SYMBOLIC), "a symbolic shape"),
         (lambda: module(method="softmax"), "the method Softmax"),

@@ -171,6 +171,41 @@ def test_causal_and_padded_attention_need_no_mask(api):
     assert_close(jax.jit(attend)(*QKV), expected)
 
 
+def test_windows_and_query_lengths_are_those_of_jax(api, full_precision):
+    limits = {"local_window_size": (1, 0), "query_seq_lengths": np.int32([2, 3])}
+    ours, theirs = (
+        with_gradients(functools.partial(f, **limits), QKV[0], QKV[1], QKV[1])
+        for f in (getattr(rx, api).attention_fn(), jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("fill", [np.int32(-10_000), np.float32(-1e9), np.float32(-np.inf)])
+def test_an_additive_mask_is_refused_or_gives_nan(api, fill):
+    attend, mask = getattr(rx, api).attention_fn(), np.where(MASK, 0, fill)
+    with pytest.raises(ValueError, match=r"negative entries\. If the mask is additive"):
+        attend(*QKV, mask=mask)
+    assert np.isnan(jax.jit(lambda mask: attend(*QKV, mask=mask))(mask)).all()
+
+
+@pytest.mark.parametrize("limit", [{"is_causal": True}, {"local_window_size": 2}], ids=str)
+def test_decoding_refuses_what_needs_the_querys_position(limit):
+    attend = functools.partial(rx.linen.attention_fn(), **limit)
+    layer = nn.MultiHeadAttention(2, attention_fn=attend, decode=True)
+    variables = jax.eval_shape(layer.init, KEY, X)
+    with pytest.raises(ValueError, match=r"at position 0.*decode=True"):
+        jax.eval_shape(functools.partial(layer.apply, mutable="cache"), variables, X[:, :1])
+
+
+def test_hard_attention_reads_the_value_of_its_own_group():
+    query, value = normal(5, 2, 3, 4, 4), QKV[2].copy()
+    value[:, :, 1, 0] = np.inf
+    key, repeated = (np.repeat(x, 2, axis=2) for x in (QKV[1], value))
+    best = np.einsum("bqhd,bkhd->bqhk", query, key).argmax(axis=-1)
+    result = rx.nnx.attention_fn(hard=True)(query, QKV[1], value)
+    np.testing.assert_array_equal(result, np.take_along_axis(repeated, best[..., None], axis=1))
+
+
 @pytest.mark.parametrize("broadcast", [True, False])
 def test_long_inputs_drop_the_weights_that_flax_drops(api, broadcast):
     flax_attention = {"nnx": nnx, "linen": nn}[api].dot_product_attention
