@@ -85,6 +85,15 @@ def entmax_in_decimals(z, alpha, k):
         return weights(low)
 
 
+def choice_temperature(scores, where=True):
+    """What `"auto"` is for each row of a choice, if no score is padding."""
+    where = np.broadcast_to(where, scores.shape)
+    best = scores.max(-1, keepdims=True, where=where, initial=scores.min())
+    others = np.maximum(where.sum(-1, keepdims=True) - 1, 1)
+    mean_gap = np.sum(best - scores, -1, keepdims=True, where=where) / others
+    return np.where(mean_gap > 0, (1 / 4 + 1 / others) * mean_gap, 1)
+
+
 def attention(query, key, value, *, alpha=1.5, bias=0, seen=True, scale=None, temperature=1):
     """In float64. Also returns a function from the result's cotangent to those of the inputs."""
     given = [np.float64(x) for x in (query, key, value)]

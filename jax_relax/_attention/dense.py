@@ -14,6 +14,7 @@ from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import working_dtype
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import peak
+from jax_relax._core.temperature import Auto
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.one_hot import class_weights
 
@@ -36,7 +37,7 @@ class Operands(NamedTuple):
     mask: Array | None
     kept: Array | None
     scale: Array
-    temperature: Array
+    temperature: Array | Auto
     method: Method
 
     @classmethod
@@ -84,7 +85,7 @@ def attend(
     positions = _positions(query, first)
     visible = _visible(operands, call.limits.conditions(positions, _positions(key).mT))
     scores = _scores(products.astype(wide), operands)
-    if operands.mask is not None and operands.mask.dtype != bool:
+    if visible is not None and operands.mask is not None and operands.mask.dtype != bool:
         # An additive mask would show the padding alone. Traced, it cannot be refused.
         is_invalid = ~(operands.mask >= 0).all(axis=-1, keepdims=True)
         scores, visible = scores + nan_where(is_invalid, wide), is_invalid | visible

@@ -9,6 +9,7 @@ from jax_relax._attention.limits import Limits, Window
 from jax_relax._core.checks import check_flags, check_real, working_dtype
 from jax_relax._core.implementations import is_fused
 from jax_relax._core.products import full_precision
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 
@@ -21,7 +22,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     method: str | Method = "entmax15",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
@@ -47,7 +48,8 @@ def dot_product_attention(
             may hold NaN.
         method: Any method that draws no noise, such as `"sparsemax"`, `"softmax"` or an `Entmax`,
             whose alpha has shape `[heads, 1, 1]` for one per head.
-        temperature: As in `one_hot`, with the scores as its logits.
+        temperature: As in `one_hot`, with the scores as its logits. `"auto"` fits one to each
+            query and head, from the keys that it sees.
         scale: Of the dot products; `1 / sqrt(D)` by default. It may be traced or learned.
         is_causal: Query `i` sees only keys 0 to `i`.
         query_seq_lengths: Integers of shape `[*batch]`. The queries from there on are padding,
@@ -57,8 +59,8 @@ def dot_product_attention(
             `i - left` to `i + right`.
         implementation: `"xla"`, which None means too, or `"fused"` for the hand-written kernels
             when JAX has a GPU. They take `"entmax15"` and `"sparsemax"`, in bfloat16 or float16,
-            with heads up to 128 wide, and no `bias`, `mask`, `local_window_size` or
-            `forward_mode`.
+            with heads up to 128 wide, and no `bias`, `mask`, `local_window_size`,
+            `temperature="auto"` or `forward_mode`.
         forward_mode: As in `one_hot`.
 
     Returns:

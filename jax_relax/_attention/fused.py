@@ -13,6 +13,7 @@ from jax_relax._attention.limits import Limits
 from jax_relax._core import rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.implementations import kernels_run_here, refuse
+from jax_relax._core.temperature import Auto
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.fused import fixed_alpha, lacking_in_method
@@ -35,6 +36,7 @@ def attend(call: Call, method: Method) -> Array:
                 call.mask is not None
             ),
             "local_window_size": call.limits.window is not None,
+            "temperature='auto'": isinstance(call.options.temperature, Auto),
             "dropout": call.kept is not None,
             "hard=True": call.options.hard,
         }

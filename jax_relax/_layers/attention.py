@@ -11,6 +11,8 @@ from jax_relax._attention.call import Call, check_inputs
 from jax_relax._attention.dense import Einsum
 from jax_relax._attention.limits import Limits, Window
 from jax_relax._core.implementations import is_fused, refuse
+from jax_relax._core.temperature import Temperature
+from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.relaxed import Relaxed
 from jax_relax._methods.names import as_method
 from jax_relax._selection.fused import lacking_in_method
@@ -88,6 +90,7 @@ class Attention(Relaxed):
         arrays = check_inputs(*inputs, dtype)
         limits = Limits.check(arrays[0].shape[:-3], is_causal, *lengths, window)
         call = Call.check(arrays, bias, mask, limits, None, precision=precision, **options)
+        call = _held_at_zero(call, options["temperature"])
         _check_decoding(call)
         call = dropout.applied_to(call)
         has_einsum = score_einsum is not None or value_einsum is not None
@@ -101,6 +104,13 @@ class Attention(Relaxed):
             call, dense.Operands.of(call), score_einsum=score_einsum, value_einsum=value_einsum
         )
         return result.swapaxes(-2, -3), weights
+
+
+def _held_at_zero(call: Call, temperature: Temperature) -> Call:
+    """Once the temperature is annealed to 0, only the values have a gradient."""
+    scored = {"query": call.query, "key": call.key, "bias": call.bias}
+    held = jax.tree.map(lambda x: held_at_zero(x, temperature, call.query.dtype), scored)
+    return dataclasses.replace(call, **held)
 
 
 def _check_decoding(call: Call) -> None:

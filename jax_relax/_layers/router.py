@@ -10,13 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core.checks import broadcasts_to, check_count, check_flag, check_flags
+from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
 from jax_relax._core.products import Products, check_precision
+from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.capacity import assign_positions, capacity_for, check_capacity_factor
 from jax_relax._layers.relaxed import CallOptions, Relaxed, noise_free
 from jax_relax._layers.routing import RouterOutput
-from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
+from jax_relax._layers.tokens import Tokens, cast, check_dtype, nan_if_additive, serial_numbers
 from jax_relax._selection.one_hot import one_hot
+from jax_relax._selection.options import Options
 from jax_relax._selection.simplex import softmax
 from jax_relax._selection.top_k import gather_top_k, k_hot
 
@@ -81,7 +84,8 @@ class Router(Relaxed):
         # Renormalised, a single gate is the constant 1 and would leave the router untrained. The
         # k-hot gate has the same value, and a gradient.
         gate = _k_hot_gate if self.gate == "top_k" and self.k == 1 else _GATES[self.gate]
-        indices, weights = gate(logits, self.k, keep, options)
+        scores = jnp.asarray(held_at_zero(logits, options["temperature"], tokens.vectors.dtype))
+        indices, weights = gate(scores, self.k, keep, options)
 
         slots = jax.nn.one_hot(indices, self.num_experts, dtype=bool)
         offered = weights[..., None, :]
@@ -137,11 +141,8 @@ def _with_expert_mask(
             "flag per expert, or give it the logits' rank, as in expert_mask[:, None, :]."
         )
     mask = lax.broadcast_to_rank(mask, len(shape))
+    tokens = Tokens(nan_if_additive(tokens.vectors, mask), tokens.keep)
     available = mask.astype(bool)
-    if mask.dtype != bool:
-        # An additive mask would offer the forbidden experts alone. Traced, it cannot be refused.
-        spoiled = nan_where((mask < 0).any(axis=-1, keepdims=True), tokens.vectors.dtype)
-        tokens = Tokens(tokens.vectors + spoiled, tokens.keep)
     return tokens.only(tokens.keep & available.any(axis=-1, keepdims=True)), available
 
 
@@ -181,6 +182,10 @@ def _renormalised_gate(
 ) -> tuple[Array, Array]:
     """Chooses `k` experts, then shares a weight of 1 among them with the noise-free map."""
     indices = _choose(logits, k, keep, options)
+    if isinstance(options["temperature"], str):
+        # Fitted to two chosen experts alone, it would give every token the same gates.
+        checked = Options.check(logits.shape, -1, where=keep, **_soft(options))
+        options = {**options, "temperature": _fitted_temperature(logits, checked)}
     return indices, _soft_weights(logits, _gated_experts(indices, logits, keep), options)
 
 
@@ -217,5 +222,13 @@ def _gated_experts(indices: Array, logits: Array, keep: Array) -> Array:
 
 
 def _soft_weights(logits: Array, where: Array, options: CallOptions) -> Array:
-    soft: CallOptions = {**options, "method": noise_free(options["method"]), "hard": False}
-    return one_hot(logits, where=where, **soft)
+    return one_hot(logits, where=where, **_soft(options))
+
+
+def _soft(options: CallOptions) -> CallOptions:
+    return {**options, "method": noise_free(options["method"]), "hard": False}
+
+
+@compiled(lambda logits, options: options.row_spec(logits, keepdims=True))
+def _fitted_temperature(logits: Array, options: Options) -> Array:
+    return options.logits(logits).temperature

@@ -13,6 +13,7 @@ from jax_relax._core.checks import (
     result_dtype,
     working_dtype,
 )
+from jax_relax._core.logits import nan_where
 
 
 class Tokens(NamedTuple):
@@ -27,11 +28,12 @@ class Tokens(NamedTuple):
     ) -> Self:
         """Checks a module's `inputs` and `mask` against the width of its parameters."""
         inputs = cast(check_features(inputs, features), dtype)
-        keep = jnp.ones((*inputs.shape[:-1], 1), bool)
+        vectors, keep = inputs.astype(result_dtype(inputs)), jnp.ones((*inputs.shape[:-1], 1), bool)
         if mask is not None:
-            keep &= _check_mask(mask, inputs.shape)[..., None]
+            flags = _check_mask(mask, inputs.shape)[..., None]
+            vectors, keep = nan_if_additive(vectors, flags), keep & flags.astype(bool)
         # Padding may hold NaN, which a zero weight or cotangent would not silence.
-        return cls(jnp.where(keep, inputs.astype(result_dtype(inputs)), 0), keep)
+        return cls(jnp.where(keep, vectors, 0), keep)
 
     def only(self, keep: Array) -> Self:
         """With the tokens outside `keep` as padding too."""
@@ -53,6 +55,16 @@ def check_features(inputs: ArrayLike, features: int) -> Array:
             "Reshape or project them, or build the module for their width."
         )
     return inputs
+
+
+def nan_if_additive(vectors: Array, mask: Array) -> Array:
+    """NaN for the tokens whose mask `[*tokens, N]` is negative, as only a traced one can be.
+
+    Read as flags, an additive mask would keep just what it means to hide.
+    """
+    if not jnp.issubdtype(mask.dtype, jnp.signedinteger):
+        return vectors
+    return vectors + nan_where((mask < 0).any(axis=-1, keepdims=True), vectors.dtype)
 
 
 def check_dtype(dtype: DTypeLike | None) -> None:
@@ -79,4 +91,4 @@ def _check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> Array:
             f"mask of shape {mask.shape} does not fit inputs of shape {shape}. Pass one flag per "
             f"vector, in shape {shape[:-1]}; axes of size 1 broadcast, as in mask[:, None]."
         )
-    return lax.broadcast_to_rank(mask.astype(bool), len(shape) - 1)
+    return lax.broadcast_to_rank(mask, len(shape) - 1)

@@ -12,6 +12,7 @@ from jax_relax._core.checks import concrete, is_float, result_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.implementations import kernels_run_here, refuse
 from jax_relax._core.logits import Logits
+from jax_relax._core.temperature import Auto
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.mapped import map_of
 from jax_relax._methods.protocol import Method
@@ -53,8 +54,9 @@ def weights(logits: Array, options: Options, method: Method) -> Array:
     )
     if not kernels_run_here() or logits.size == 0:
         return class_weights(logits, options)
-    is_traced = isinstance(options.temperature, jax.core.Tracer)
-    return _by_kernels(logits, options, alpha=fixed_alpha(method), learnable=is_traced)
+    # A fitted temperature passes its gradient on to the logits.
+    learnable = isinstance(options.temperature, jax.core.Tracer | Auto)
+    return _by_kernels(logits, options, alpha=fixed_alpha(method), learnable=learnable)
 
 
 @compiled(logits_spec, static=("alpha", "learnable"))

@@ -5,6 +5,7 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_relax._core.temperature import Temperature
 from jax_relax._layers.relaxed import Schedule
 from jax_relax._layers.router import Router, default_kernel_init
 from jax_relax._layers.routing import RouterOutput
@@ -40,7 +41,7 @@ class TopKRouter(Router, RelaxedModule, kw_only=True):
         *,
         mask: ArrayLike | None = None,
         expert_mask: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rng: Array | None = None,

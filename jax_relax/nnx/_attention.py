@@ -29,7 +29,7 @@ class attention_fn(Attention, RelaxedModule):
     Args:
         hard: False by default, so that the default is Flax's own attention. If True, each query
             reads a single value.
-        temperature: Not a schedule, since Flax passes no step.
+        temperature: A number, an array or `"auto"`. Not a schedule, since Flax passes no step.
         implementation: As in `dot_product_attention`. `"fused"` also refuses `hard=True`,
             `learn_alpha`, dropout and sown weights.
 

@@ -7,6 +7,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._core.checks import check_count
+from jax_relax._core.temperature import Temperature
 from jax_relax._layers.relaxed import Schedule
 from jax_relax._layers.router import Router, default_kernel_init
 from jax_relax._layers.routing import RouterOutput
@@ -90,7 +91,7 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
         *,
         mask: ArrayLike | None = None,
         expert_mask: ArrayLike | None = None,
-        temperature: ArrayLike | Schedule | None = None,
+        temperature: Temperature | Schedule | None = None,
         step: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: KeySource | None = None,

@@ -89,6 +89,25 @@ def test_windows_and_query_lengths_are_those_of_its_namesake(limits, either_way)
     assert_close(with_cotangents(attention(method="softmax", **limits), inputs), theirs)
 
 
+def test_an_automatic_temperature_and_its_true_derivative(either_way, float64):
+    inputs = jax.tree.map(np.float64, QKV)
+    direction = {name: np.float64(normal(9, *x.shape)) for name, x in QKV.items()}
+
+    def oracle(step):
+        moved = {name: x + step * direction[name] for name, x in inputs.items()}
+        keys = np.repeat(moved["key"], 2, axis=2)
+        scores = np.einsum("bqhd,bkhd->bhqk", moved["query"], keys) / np.sqrt(5)
+        fitted = oracles.choice_temperature(scores, SEEN)
+        return oracles.attention(**moved, temperature=fitted, seen=SEEN)[0]
+
+    function = attention(temperature="auto", mask=MASK, **LIMITS)
+    result, pullback = jax.vjp(lambda inputs: function(**inputs), inputs)
+    assert_close(result, oracle(0), 1e-7)
+    assert_close(function(**inputs | {"query": 1e3 * inputs["query"]}), result, 1e-9)
+    slope = sum(np.vdot(x, direction[name]) for name, x in pullback(result)[0].items())
+    assert_close(slope, np.vdot(result, oracle(1e-6) - oracle(-1e-6)) / 2e-6, 1e-5)
+
+
 def test_a_window_may_be_traced():
     def run(left):
         return rx.dot_product_attention(**QKV, local_window_size=(left, 0))

@@ -128,6 +128,7 @@ def linen(**keywords):
         (lambda: attend(mask=np.ones(5, bool)), "a dense mask.*key_value_seq_lengths"),
         (lambda: attend(local_window_size=2), "local_window_size"),
         (lambda: linen(local_window_size=(2, 0)), "local_window_size"),
+        (lambda: attend(temperature="auto"), "temperature='auto'"),
         (lambda: attend(forward_mode=True), "forward_mode"),
         (lambda: jax.eval_shape(attend, SYMBOLIC), "a symbolic shape"),
         (lambda: module(method="softmax"), "the method Softmax"),

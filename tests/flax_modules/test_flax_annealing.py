@@ -76,6 +76,34 @@ def test_a_quantiser_still_trains_its_codebook(hard):
     assert by_codebook[:, [0, 2]].all() and not by_inputs.any()
 
 
+@pytest.mark.parametrize("gate", ["top_k", "k_hot", "probability"])
+def test_a_router_is_left_with_the_gradient_of_its_loss(gate):
+    module = rx.linen.TopKRouter(3, 2, gate=gate, temperature=lambda step: step)
+
+    def route(step, x):
+        return apply(module, {"kernel": np.eye(3, dtype=x.dtype)}, x, step=step)
+
+    logits = LOGITS.astype(np.float16)
+    routing, (gradients,) = at_each_end(route, logits)
+    assert_each(routing.weights, [[0, 1, 1], [1, 1, 0], [1, 1, 0]] if gate == "k_hot" else SOFT)
+    _, (expected,) = at_each_end(lambda step, x: route(1.0, x).loss, logits)
+    assert expected.any()
+    assert_close(gradients, expected, 1e-3)
+
+
+@pytest.mark.parametrize("hard", [True, False])
+def test_attention_still_trains_its_values(hard):
+    def attend(temperature, *inputs):
+        return rx.linen.attention_fn(temperature=temperature, hard=hard).apply({}, *inputs)
+
+    query, key = np.ones((3, 1, 1), np.float16), np.ones((3, 1, 1), np.float16)
+    values, bias = np.float16(VALUES)[:, None, None], np.float16(LOGITS)
+    bias[1, 1] = 1e-3
+    results, (by_query, by_key, by_values, by_bias) = at_each_end(attend, query, key, values, bias)
+    assert_each(results[..., 0, 0], (HARD if hard else SOFT) @ VALUES)
+    assert by_values[:, :2].all() and not (by_query.any() or by_key.any() or by_bias.any())
+
+
 def test_hard_concrete_gates_become_zero_or_one():
     def run(temperature, logits):
         module = rx.linen.HardConcrete(3, temperature=temperature, deterministic=False)

@@ -166,6 +166,31 @@ def test_a_router_pickled_without_an_eval_capacity_factor_evaluates():
     assert nnx.eval_shape(lambda layer: layer(TOKENS), layer).capacity == 12
 
 
+@pytest.mark.parametrize(
+    ("gate", "k"), [("top_k", 1), ("top_k", 2), ("k_hot", 2), ("probability", 2)]
+)
+def test_an_automatic_temperature_trains_alike_at_any_scale(gate, k, strict):
+    route = router(gate=gate, k=k, temperature="auto")
+
+    @jax.jit
+    def run(tokens):
+        weights, pullback = jax.vjp(lambda kernel: route(kernel, tokens).weights, KERNEL)
+        return weights, *pullback(normal(7, *weights.shape))
+
+    weights, gradient = run(TOKENS)
+    assert np.linalg.norm(gradient) > 0.1
+    for scale in 1e-3, 1e3:
+        assert_close(run(np.float32(scale) * TOKENS), (weights, gradient), 1e-4)
+
+
+def test_an_automatic_temperature_is_fitted_to_every_available_expert(api):
+    available, logits = np.array([True, True, False, True]), np.float64(TOKENS) @ KERNEL
+    routing = router(api, temperature="auto")(KERNEL, TOKENS, expert_mask=available)
+    best = -np.sort(np.where(available, -logits, np.inf))[:, :2]
+    odds = np.exp(best / oracles.choice_temperature(logits, available))
+    assert_close(routing.gates, odds / odds.sum(axis=-1, keepdims=True))
+
+
 def test_options_that_are_off_add_no_leaf():
     axes = rx.nnx.RouterOutput(indices=0, gates=0, weights=0, loss=0)
     mapped = jax.vmap(functools.partial(router(), KERNEL), out_axes=axes)
@@ -235,6 +260,12 @@ def test_a_traced_additive_expert_mask_gives_nan(strict):
     routing = run(KERNEL, TOKENS[:3], mask=np.array([1, 1, 0]), expert_mask=mask)
     assert np.isnan(routing.gates[0]).all() and (routing.indices[0] == -1).all()
     assert_close(routing.gates[1:].sum(axis=-1), [1, 0])
+
+
+def test_a_traced_additive_mask_of_tokens_gives_nan(strict):
+    routing = jax.jit(router())(KERNEL, TOKENS[:3], mask=np.int32([0, 0, -10_000]))
+    assert np.isnan(routing.gates[2]).all() and np.isnan(routing.loss)
+    assert (routing.indices == -1).all()
 
 
 def test_bad_expert_masks():

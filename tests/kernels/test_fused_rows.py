@@ -80,6 +80,15 @@ def test_float32_error_is_below_1e_5_per_row(alpha, classes):
     assert np.abs(error).sum(axis=-1).max() <= 1e-5
 
 
+@each_alpha
+@pytest.mark.parametrize(("shape", "axis"), [((5, 300), -1), ((3, 7, 40), 1)])
+def test_an_automatic_temperature_and_its_gradient(alpha, shape, axis):
+    inputs = {"logits": 100 * normal(0, *shape)}
+    options = {"axis": axis, "temperature": "auto", "where": normal(1, *shape) > -1}
+    expected = with_cotangents(functools.partial(rx.entmax, alpha=alpha, **options), inputs)
+    assert_close_in_norm(with_cotangents(fused(alpha, **options), inputs), expected, 1e-5)
+
+
 def by_oracle(alpha, axis, where, logits, temperature):
     """What `with_cotangents` should give."""
     axes = tuple(np.atleast_1d(axis))
