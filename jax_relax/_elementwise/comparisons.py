@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks, rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.two_floats import exactly
 from jax_relax._elementwise.decision import decide, draws_sample
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec
@@ -26,8 +27,9 @@ def greater(
 ) -> Array:
     """`a > b` as 0 or 1, with the gradient of `gate(a - b)`.
 
-    The value is that of `jnp.greater`, at ties and infinities too, unless the method samples. The
-    temperature is in the units of `a` and `b`: the gradient reaches a few temperatures from a tie.
+    The value is that of `jnp.greater`, at ties and infinities too, unless the method samples.
+    Integers of any size are compared and subtracted exactly. The temperature is in the units of
+    `a` and `b`: the gradient reaches a few temperatures from a tie.
 
     Args:
         a: Real numbers of any shape.
@@ -176,32 +178,56 @@ def _operands_spec(a: Array, b: Array, *_: Options, or_equal: bool) -> Partition
 
 @compiled(_operands_spec, static=("or_equal",))
 def _compare(a: Array, b: Array, options: Options, *, or_equal: bool) -> Array:
-    a, b = promoted(a, b)
-    return exceeds(a, b, options, or_equal=or_equal).astype(checks.result_dtype(a))
+    dtype = checks.result_dtype(jnp.zeros((), jnp.result_type(a, b)))
+    return exceeds(*comparable(a, b), options, or_equal=or_equal).astype(dtype)
 
 
 @compiled(logits_spec)
 def _sign(x: Array, options: Options) -> Array:
     wide = x.astype(checks.working_dtype(x.dtype))
-    relaxed = _masked(2 * decide(wide, options) - 1, options)
+    relaxed = masked(2 * decide(wide, options) - 1, options)
     return _made_exact(relaxed, jnp.sign(wide), options).astype(checks.result_dtype(x))
 
 
-def promoted(a: Array, b: Array) -> tuple[Array, Array]:
-    """As `jnp` compares them: a Python number is first rounded to the array's dtype."""
-    dtype = jnp.result_type(a, b)
-    return a.astype(dtype), b.astype(dtype)
+def comparable(a: Array, b: Array) -> tuple[Array, Array]:
+    """Floats in the working dtype, and integers as they are.
+
+    As in `jnp`, a Python number is first rounded to the dtype of the floats that it meets.
+    """
+    common = jnp.result_type(a, b)
+
+    def widened(x: Array, other: Array) -> Array:
+        if checks.is_float(x) or (x.weak_type and checks.is_float(other) and not other.weak_type):
+            return x.astype(common).astype(checks.working_dtype(common))
+        return x
+
+    return widened(a, b), widened(b, a)
+
+
+def difference(a: Array, b: Array) -> Array:
+    """`a - b` for `comparable` operands, in the working dtype. Integers round only at the end."""
+    rank, dtype = max(a.ndim, b.ndim), checks.working_dtype(a.dtype, b.dtype)
+    a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+    if checks.is_float(a) and checks.is_float(b):
+        # Equal infinities are a tie, though their difference is NaN.
+        tied = jnp.isinf(a) & (a == b)
+        return rules.select(tied, 0, a) - rules.select(tied, 0, b)
+    parts = *exactly(a), *exactly(b)
+    wide = checks.working_dtype(*(part.dtype for part in parts))
+    a_high, a_low, b_high, b_low = (part.astype(wide) for part in parts)
+    return ((a_high - b_high) + (a_low - b_low)).astype(dtype)
 
 
 def exceeds(a: Array, b: Array, options: Options, *, or_equal: bool) -> Array:
-    """`a > b` or `a >= b` for operands of one dtype, in the working dtype."""
-    rank, dtype = max(a.ndim, b.ndim), checks.working_dtype(a.dtype)
-    a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
-    # Equal infinities are a tie, though their difference is NaN.
-    tied = jnp.isinf(a) & (a == b)
-    gaps = rules.select(tied, 0, a.astype(dtype)) - rules.select(tied, 0, b.astype(dtype))
-    exact = a >= b if or_equal else a > b
-    return _made_exact(decide(gaps, options), exact.astype(dtype), options)
+    """`a > b` or `a >= b` for `comparable` operands, in the working dtype."""
+    gaps = difference(a, b)
+    # The difference of two tiny floats may underflow to 0.
+    if a.dtype == b.dtype:
+        left, right = lax.broadcast_to_rank(a, gaps.ndim), lax.broadcast_to_rank(b, gaps.ndim)
+    else:
+        left, right = gaps, jnp.zeros_like(gaps)
+    exact = left >= right if or_equal else left > right
+    return _made_exact(decide(gaps, options), exact.astype(gaps.dtype), options)
 
 
 def _made_exact(gated: Array, exact: Array, options: Options) -> Array:
@@ -213,10 +239,11 @@ def _made_exact(gated: Array, exact: Array, options: Options) -> Array:
         lambda gated, exact: gated,
         forward_mode=options.forward_mode,
     )
-    return rule(gated, _masked(lax.stop_gradient(exact), options))
+    return rule(gated, masked(lax.stop_gradient(exact), options))
 
 
-def _masked(x: Array, options: Options) -> Array:
+def masked(x: Array, options: Options) -> Array:
+    """`x`, with 0 at the entries that the options mask."""
     if options.where is None:
         return x
     return rules.select(lax.broadcast_to_rank(options.where.astype(bool), x.ndim), x, 0)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks, rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_scan3
-from jax_relax._elementwise.comparisons import exceeds, promoted
+from jax_relax._elementwise.comparisons import comparable, exceeds, masked
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec
 
@@ -21,6 +21,7 @@ _COMPARISONS_AT_ONCE = 2**22
 def digitize(
     x: ArrayLike,
     edges: ArrayLike,
+    right: bool = False,
     *,
     method: str | Method = "softmax",
     temperature: ArrayLike = 1.0,
@@ -31,12 +32,14 @@ def digitize(
 ) -> Array:
     """The bin of each entry, as in `jnp.digitize`, with a gradient for `x` and the edges.
 
-    It is `sum(greater_equal(x, edge) for edge in edges)`, and takes the time of that many
-    comparisons. A sampling method draws for each of them independently.
+    For ascending edges it is `sum(greater_equal(x, edge) for edge in edges)`, and takes the time
+    of that many comparisons. A sampling method draws for each of them independently.
 
     Args:
         x: Real numbers of any shape.
-        edges: `[E]`, ascending. If learned edges cross, the result is that for the sorted ones.
+        edges: `[E]`, ascending or descending. If learned edges cross, the result is that for the
+            edges sorted in the direction in which most neighbours run.
+        right: If True, an entry on an edge belongs to the bin of the smaller numbers.
         method: As in `gate`.
         temperature: As in `gate`; in the units of `x`, so choose it near the width of a bin.
         where: As in `gate`. A masked entry is 0.
@@ -54,7 +57,7 @@ def digitize(
     """
     x, edges = checks.check_real("x", x), _check_edges(edges)
     options = Options.per_entry(x.shape, method, temperature, where, hard, key, forward_mode)
-    return _digitize(x, edges, options)
+    return _digitize(x, edges, options, right=checks.check_flag("right", right))
 
 
 def _check_edges(given: ArrayLike) -> Array:
@@ -64,23 +67,29 @@ def _check_edges(given: ArrayLike) -> Array:
             f"edges must be 1-D, got shape {edges.shape}. For edges of each row's own, use vmap."
         )
     known = checks.concrete("edges", given)
-    if known is not None and np.any(known[1:] < known[:-1]):
-        raise ValueError(f"edges must be in ascending order, got {given}. Pass jnp.sort(edges).")
+    if known is not None and np.any(known[1:] < known[:-1]) and np.any(known[1:] > known[:-1]):
+        raise ValueError(
+            f"edges must be in ascending or descending order, got {given}. Pass jnp.sort(edges)."
+        )
     return edges
 
 
-@compiled(logits_spec)
-def _digitize(x: Array, edges: Array, options: Options) -> Array:
-    x, edges = promoted(x, edges)
-    if checks.is_float(x):
-        # Once, so that the cotangents from every chunk add up in float32.
-        x, edges = (a.astype(checks.working_dtype(a.dtype)) for a in (x, edges))
+@compiled(logits_spec, static=("right",))
+def _digitize(x: Array, edges: Array, options: Options, *, right: bool) -> Array:
+    # Widened once, so that the cotangents from every chunk add up in float32.
+    x, edges = comparable(x, edges)
+    below = _edges_below(x, edges, options, or_equal=not right)
+    descends = jnp.sum(edges[1:] < edges[:-1]) > jnp.sum(edges[1:] > edges[:-1])
+    return jnp.where(descends, masked(edges.size - below, options), below)
 
+
+def _edges_below(x: Array, edges: Array, options: Options, *, or_equal: bool) -> Array:
     @rules.recomputed
     def count(edges: Array, chunk: ArrayLike) -> Array:
         key = None if options.key is None else jax.random.fold_in(options.key, chunk)
         edges = jnp.expand_dims(edges, range(1, x.ndim + 1))
-        return exceeds(x, edges, dataclasses.replace(options, key=key), or_equal=True).sum(axis=0)
+        keyed = dataclasses.replace(options, key=key)
+        return exceeds(x, edges, keyed, or_equal=or_equal).sum(axis=0)
 
     size = x.size * edges.size
     if not isinstance(size, int) or size <= _COMPARISONS_AT_ONCE:

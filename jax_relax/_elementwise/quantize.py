@@ -1,5 +1,6 @@
 """Uniform quantisation with a step that can be learned."""
 
+import functools
 from typing import Any
 
 import jax
@@ -26,8 +27,9 @@ def quantize(
     """`step * round(clip(x / step, low, high))`, with a gradient for `x` and for `step`.
 
     With `v = x / step`, the derivatives are 1 for `x` and `round(v) - v` for `step` where
-    `low < v < high`. Elsewhere they are 0 for `x`, and for `step` the level that `v` was clipped
-    to. The step's gradient is not scaled, which an optimiser such as Adam does not need.
+    `low <= v <= high`, up to rounding. Elsewhere they are 0 for `x`, and for `step` the level that
+    `v` was clipped to. The step's gradient is not scaled, which an optimiser such as Adam does not
+    need.
 
     Esser, McKinstry, Bablani, Appuswamy and Modha (2020),
     [Learned Step Size Quantization](https://arxiv.org/abs/1902.08153).
@@ -35,8 +37,8 @@ def quantize(
     Args:
         x: Real numbers of any shape.
         step: The distance between levels: a scalar, or an array that broadcasts to `x`, such as
-            one per channel. It must stay positive, so learn its logarithm. A traced step that is
-            not gives NaN.
+            one per channel. It must stay positive, so learn its logarithm; a traced step that is
+            not gives NaN. Only entries of 0 may have a step of 0, as `abs(x).max()` gives them.
         low: The lowest level, in steps: -8 for signed 4 bits, -1 for ternary. Broadcasts to `x`.
         high: The highest level, in steps: 7 and 1 for those.
         key: With a PRNG key, round up or down at random, so that the mean is the clipped `x`.
@@ -54,19 +56,26 @@ def quantize(
         [-1.   -0.25  0.25]
     """
     x = checks.check_real("x", x)
-    step = checks.check_per_entry("step", step, x.shape)
+    step = _check_step(step, x)
     low = checks.check_per_entry("low", low, x.shape)
     high = checks.check_per_entry("high", high, x.shape)
-    _check_range(step, low, high)
+    _check_range(low, high)
     key = None if key is None else checks.check_key(key, "quantize")
     forward_mode = checks.check_flag("forward_mode", forward_mode)
     return _quantize(x, step, low, high, key, forward_mode=forward_mode)
 
 
-def _check_range(step: Array, low: Array, high: Array) -> None:
+def _check_step(given: ArrayLike, x: Array) -> Array:
+    step = checks.check_per_entry("step", given, x.shape)
     known = checks.concrete("step", step)
-    if known is not None and not np.all(checks.is_positive(known)):
+    # An array of steps may have been computed from a channel of zeros.
+    may_be_zero = not isinstance(given, int | float)
+    if known is not None and not np.all(checks.is_positive(known) | (may_be_zero & (known == 0))):
         raise ValueError(f"step must be positive and finite, got {step}.")
+    return step
+
+
+def _check_range(low: Array, high: Array) -> None:
     lowest, highest = checks.concrete("low", low), checks.concrete("high", high)
     if lowest is not None and highest is not None and not np.all(lowest <= highest):
         raise ValueError(f"low must be at most high, got low={low} and high={high}.")
@@ -77,10 +86,19 @@ def _quantize(
     x: Array, step: Array, low: Array, high: Array, key: Array | None, *, forward_mode: bool
 ) -> Array:
     dtype = checks.working_dtype(x.dtype)
-    args = (lax.broadcast_to_rank(a.astype(dtype), x.ndim) for a in (x, step, low, high))
+    # The step is only as exact as the dtypes that it was computed in.
+    limits = [jnp.finfo(dtype), *(jnp.finfo(a.dtype) for a in (x, step) if checks.is_float(a))]
+    slack = max(4 * float(limits[0].eps), *(float(limit.eps) for limit in limits))
+    tiny = max(float(limit.tiny) for limit in limits)
+    wide, step, low, high = (
+        lax.broadcast_to_rank(a.astype(dtype), x.ndim) for a in (x, step, low, high)
+    )
     uniform = None if key is None else jax.random.uniform(key, x.shape, dtype)
-    rule = rules.register(rules.protected(_on_grid), forward_mode=forward_mode)
-    return rule(*args, uniform).astype(checks.result_dtype(x))
+    on_grid = rules.with_tangent(
+        functools.partial(_value, tiny=tiny), functools.partial(_tangent, tiny=tiny, slack=slack)
+    )
+    rule = rules.register(rules.protected(on_grid), forward_mode=forward_mode)
+    return rule(wide, step, low, high, uniform).astype(checks.result_dtype(x))
 
 
 def _levels(ratio: Array, low: Array, high: Array, uniform: Array | None) -> Array:
@@ -92,25 +110,35 @@ def _levels(ratio: Array, low: Array, high: Array, uniform: Array | None) -> Arr
     return jnp.where(uniform < clipped - below, below + 1, below)
 
 
-def _validity(step: Array, low: Array, high: Array) -> Array:
-    """1, or NaN for a traced step or range that could not be refused."""
-    return 1 + nan_where(~(checks.is_positive(step) & (low <= high)), step.dtype)
+def _ratio(x: Array, step: Array) -> Array:
+    return x / jnp.where(step == 0, 1, step)
 
 
-def _value(x: Array, step: Array, low: Array, high: Array, uniform: Array | None) -> Array:
-    return step * _validity(step, low, high) * _levels(x / step, low, high, uniform)
+def _validity(x: Array, step: Array, low: Array, high: Array, tiny: float) -> Array:
+    """1, or NaN for a step or range that could not be refused.
+
+    A step of 0 suits the entries so small that a step fitted to them underflows.
+    """
+    vanishes = (step == 0) & (jnp.abs(x) <= tiny * (high - low))
+    return 1 + nan_where(~((checks.is_positive(step) | vanishes) & (low <= high)), step.dtype)
 
 
-def _tangent(_: Array, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Array:
+def _value(
+    x: Array, step: Array, low: Array, high: Array, uniform: Array | None, *, tiny: float
+) -> Array:
+    return step * _validity(x, step, low, high, tiny) * _levels(_ratio(x, step), low, high, uniform)
+
+
+def _tangent(
+    _: Array, args: tuple[Any, ...], tangents: tuple[Any, ...], *, tiny: float, slack: float
+) -> Array:
     (x, step, low, high, uniform), (d_x, d_step, d_low, d_high, _) = args, tangents
-    ratio = lax.stop_gradient(x / step)
-    below, inside = ratio <= low, (low < ratio) & (ratio < high)
+    ratio = lax.stop_gradient(_ratio(x, step))
+    below, above = ratio < low - slack * jnp.abs(low), ratio > high + slack * jnp.abs(high)
+    inside = ~below & ~above & jnp.isfinite(ratio)
     levels = _levels(ratio, *lax.stop_gradient((low, high)), uniform)
     # Inside the range the error of rounding is held fixed. Outside, the level follows its bound.
     bound = jnp.where(below, rules.variation(low), rules.variation(high))
     by_step = levels + jnp.where(inside, -ratio, bound)
     change = by_step * d_step + jnp.where(inside, d_x, step * jnp.where(below, d_low, d_high))
-    return change * _validity(step, low, high)
-
-
-_on_grid = rules.with_tangent(_value, _tangent)
+    return change * _validity(x, step, low, high, tiny)

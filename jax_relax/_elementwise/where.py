@@ -4,12 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core import checks, rules
 from jax_relax._core.compiled import compiled
+from jax_relax._core.logits import nan_where
 from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.spared import spare_if
+from jax_relax._core.two_floats import exactly
 from jax_relax._selection.tables import PyTree, check_values
 
 
@@ -21,15 +25,16 @@ def where(condition: ArrayLike, x: PyTree, y: PyTree, *, forward_mode: bool = Fa
     the condition's gradient is 0. As with `jnp.where`, a NaN derivative inside a branch spreads.
 
     Args:
-        condition: Floats from 0 to 1, as `gate` and the comparisons return. Booleans and integers
-            have no gradient, and select as in `jnp.where`.
+        condition: Floats from 0 to 1, as `gate` and the comparisons return; other floats are an
+            error, or NaN if traced. Booleans and integers have no gradient, and select as in
+            `jnp.where`.
         x: An array that broadcasts against the condition, or a pytree of them.
         y: The same. One array, such as `0.0`, may stand for every leaf of the other.
         forward_mode: As in `one_hot`.
 
     Returns:
         For each pair of leaves, the broadcast shape and the dtype of `x + y`. With a float
-        condition, integers give float32.
+        condition, integers give float32, and one that it would round is an error, or NaN if traced.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jax_relax as rx
@@ -42,6 +47,8 @@ def where(condition: ArrayLike, x: PyTree, y: PyTree, *, forward_mode: bool = Fa
     x, y = _alike(check_values(x), check_values(y))
     for a, b in zip(jax.tree.leaves(x), jax.tree.leaves(y), strict=True):
         checks.common_shape(condition=condition, x=a, y=b)
+        _check_integers(condition, a, b)
+    _check_condition(condition)
     return _where(condition, x, y, forward_mode=checks.check_flag("forward_mode", forward_mode))
 
 
@@ -58,6 +65,52 @@ def _alike(x: PyTree, y: PyTree) -> tuple[PyTree, PyTree]:
     return x, y
 
 
+def _is_known(x: Array) -> bool:
+    return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
+
+
+def _is_out_of_range(condition: Any, dtype: Any) -> Any:
+    # Logic on soft conditions may round to a little past 0 or 1.
+    slack = max(1e-3, 4 * float(jnp.finfo(dtype).eps))
+    return (condition < -slack) | (condition > 1 + slack)
+
+
+def _check_condition(condition: Array) -> None:
+    if not (checks.is_float(condition) and _is_known(condition)):
+        return
+    known = np.asarray(condition, np.float64)
+    if np.any(outside := _is_out_of_range(known, condition.dtype)):
+        raise ValueError(
+            f"condition must be from 0 to 1, got {known[outside][0]}. For a score, pass "
+            "gate(score); if nonzero means true, pass condition != 0."
+        )
+
+
+def _become_floats(condition: Array, x: Array, y: Array) -> bool:
+    """Whether these are integer branches, which need floats to carry the condition's gradient."""
+    return checks.is_float(condition) and not (checks.is_inexact(x) or checks.is_inexact(y))
+
+
+def _check_integers(condition: Array, x: Array, y: Array) -> None:
+    if not _become_floats(condition, x, y):
+        return
+    dtype = _result_dtype(condition, x, y)
+    for name, branch in {"x": x, "y": y}.items():
+        if _is_known(branch):
+            known = np.asarray(branch)
+            large = known[np.abs(known.astype(float)) >= 2**24].tolist()
+            if rounded := [n for n in large if int(dtype.type(n)) != n]:
+                raise ValueError(
+                    f"{name} holds the integer {rounded[0]}, which the {dtype} result would "
+                    "round. To select integers exactly, with no gradient, pass condition > 0.5."
+                )
+
+
+def _would_round(integers: Array, dtype: Any) -> Array:
+    high, low = exactly(integers)
+    return (low != 0) | (high.astype(dtype).astype(high.dtype) != high)
+
+
 def _where_specs(condition: Array, x: PyTree, y: PyTree, *, forward_mode: bool) -> PyTree:
     return jax.tree.map(lambda a, b: broadcast_spec(condition, a, b), x, y)
 
@@ -70,25 +123,38 @@ def _where(condition: Array, x: PyTree, y: PyTree, *, forward_mode: bool) -> PyT
             flags, x, y = (lax.broadcast_to_rank(a, len(shape)) for a in (condition, x, y))
             return jnp.where(flags, x, y)
         dtype = _result_dtype(condition, x, y)
+        # Half precision would round Python numbers such as 1001.
+        stays_weak = x.weak_type and y.weak_type and condition.dtype.itemsize < 4
         # Widened first, so that the cotangents of a broadcast operand add up in float32.
         wide = checks.working_dtype(condition.dtype, dtype)
-        c, x, y = (jnp.broadcast_to(a.astype(wide), shape) for a in (condition, x, y))
+        c = condition.astype(checks.working_dtype(condition.dtype))
+        c *= 1 + nan_where(_is_out_of_range(c, condition.dtype), c.dtype)
+        if _become_floats(condition, x, y):
+            x, y = (a.astype(dtype) + nan_where(_would_round(a, dtype), dtype) for a in (x, y))
+        c, x, y = (jnp.broadcast_to(a.astype(wide), shape) for a in (c, x, y))
         if not forward_mode:
             x, y = (
-                _unless(c == 0, rules.batched_like(x, c)),
-                _unless(c == 1, rules.batched_like(y, c)),
+                spare_if(c == 0, rules.batched_like(x, c)),
+                spare_if(c == 1, rules.batched_like(y, c)),
             )
         rule = rules.register(rules.protected(_mix), forward_mode=forward_mode)
-        return rule(c, x, y).astype(dtype)
+        result = rule(c, x, y).astype(dtype)
+        return _weakly_typed(result) if stays_weak and checks.is_float(result) else result
 
     return jax.tree.map(select, x, y)
 
 
 def _result_dtype(condition: Array, x: Array, y: Array) -> Any:
     if x.weak_type and y.weak_type and not (jnp.iscomplexobj(x) or jnp.iscomplexobj(y)):
-        return condition.dtype
+        return checks.working_dtype(condition.dtype)
     dtype = jnp.result_type(x, y)
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else checks.working_dtype(condition.dtype)
+
+
+def _weakly_typed(x: Array) -> Array:
+    """`x` as a Python number is typed, so that it does not widen the half precision it meets."""
+    zeros = jnp.full(x.shape, 0.0)
+    return zeros.at[...].set(x.astype(zeros.dtype))
 
 
 def _value(c: Array, x: Array, y: Array) -> Array:
@@ -106,18 +172,3 @@ def _tangent(_: Array, args: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
 
 
 _mix = rules.with_tangent(_value, _tangent)
-
-
-@jax.custom_vjp
-def _unless(unselected: Array, branch: Array) -> Array:
-    """`branch`. Where it is unselected its cotangent is 0, even if that of the result is infinite.
-
-    A plain select would also lose the second derivative in the condition and the branch.
-    """
-    return branch
-
-
-_unless.defvjp(
-    lambda unselected, branch: (branch, unselected),
-    lambda unselected, d: (None, jnp.where(unselected & jnp.isnan(d), 0, d)),
-)

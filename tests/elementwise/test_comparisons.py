@@ -60,6 +60,30 @@ def test_operands_are_promoted_as_jnp_promotes_them():
     assert rx.less(np.uint8(1), np.uint8(2), hard=False) > 0.5
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_large_integers_are_compared_and_subtracted_exactly(name):
+    a = np.int32([-(2**31), -(2**31) + 1, 0, 2**24, 2**24 + 1, 2**31 - 2, 2**31 - 1])
+    side, gaps = 1 if "greater" in name else -1, np.float64(a[:, None]) - a
+    assert np.array_equal(getattr(rx, name)(a[:, None], a), getattr(np, name)(gaps, 0))
+    assert_close(getattr(rx, name)(a[:, None], a, hard=False), expit(side * gaps))
+
+
+def test_integers_beside_other_dtypes_are_exact():
+    with jax.numpy_dtype_promotion("standard"):
+        assert rx.greater(np.int32(2**24 + 1), 2.0**24) == 1
+        assert rx.greater(np.int32(1001), jnp.bfloat16(1000)) == 1
+        assert rx.greater(np.uint32(2**32 - 1), np.int32(-1)) == 1
+        assert_close(jax.grad(rx.greater, 1)(np.int32(2**24 + 1), 2.0**24), -slope(1))
+    assert rx.less(np.uint8(200), 300) == 1
+    edges = np.int32([2**30, 2**30 + 2])
+    assert_close(rx.digitize(edges[0] + 1, edges, hard=False), expit(1) + expit(-1))
+
+
+def test_64_bit_integers_are_exact(float64):
+    found = rx.greater(np.int64([2**62 + 1, 2**62]), np.int64(2**62), hard=False)
+    assert_close(found, expit([1, 0]))
+
+
 def test_a_sampling_method_samples():
     ones = np.sum(rx.less_equal(np.zeros(20_000), 1.0, method="reinmax", key=KEY))
     assert_follows([ones, 20_000 - ones], expit([1, -1]))
@@ -87,6 +111,17 @@ def test_digitize_is_numpys_with_the_gradient_of_a_sum_of_comparisons(at_once, m
     assert_close(pullback(cotangent), (each.sum(axis=0), -each.sum(axis=(1, 2))))
 
 
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("edges", [[1, 3, 3, 5], [5, 3, 3, 1], [3, 3, 3, 3]], ids=str)
+def test_digitize_in_either_direction_and_on_either_side(edges, right):
+    x, edges = np.float32([0, 1, 2, 3, 5, 9]), np.float32(edges)
+    expected = np.digitize(x, edges, right)
+    assert np.array_equal(rx.digitize(x, edges, right, where=x < 9), expected * (x < 9))
+    result, pullback = jax.vjp(jax.jit(lambda *a: rx.digitize(*a, right=right)), x, edges)
+    each = slope(x - edges[:, None]) * (-1 if edges[0] > edges[-1] else 1)
+    assert_close((result, *pullback(jnp.ones(6))), (expected, each.sum(axis=0), -each.sum(axis=1)))
+
+
 def test_digitize_with_many_bins_in_bfloat16_no_edges_or_crossed_edges():
     assert rx.digitize(jnp.bfloat16(1), jnp.zeros(1001, jnp.bfloat16)) == 1001
     assert_close(rx.digitize(np.ones(2), np.zeros(0)), [0, 0])
@@ -105,7 +140,7 @@ def test_digitize_does_not_hold_every_comparison():
     [
         (lambda: rx.greater(np.zeros(2), np.zeros(3)), r"a of shape \(2,\), b of shape \(3,\)"),
         (lambda: rx.less(1j, 0), "a must be real"),
-        (lambda: rx.digitize(0.0, [2.0, 1.0]), "ascending"),
+        (lambda: rx.digitize(0.0, [2.0, 1.0, 3.0]), "ascending"),
         (lambda: rx.digitize(0.0, np.zeros((2, 2))), "edges must be 1-D"),
     ],
 )

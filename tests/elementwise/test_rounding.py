@@ -27,6 +27,20 @@ def test_integers_are_round_already():
     assert rx.round(np.int32(2**24 + 1)).item() == 2**24 + 1
 
 
+@pytest.mark.parametrize("decimals", [-1, 2])
+def test_decimals_are_those_of_jnp(decimals):
+    x = np.float32([-15, 0.125, 3.14159, 25, np.inf])
+    result, pullback = jax.vjp(lambda x: rx.round(x, decimals), x)
+    assert_close((result, *pullback(jnp.ones(5))), (jnp.round(x, decimals), np.ones(5)), 0)
+
+
+def test_bad_decimals_are_named():
+    with pytest.raises(TypeError, match="decimals must be a Python int"):
+        rx.round(1.5, 0.5)
+    with pytest.raises(ValueError, match="decimals=-1 needs floats"):
+        rx.round(15, -1)
+
+
 def test_second_derivatives_of_rounding_see_the_identity():
     assert_close(jax.hessian(lambda x: rx.round(x) ** 3)(1.7), 12)
 
@@ -39,10 +53,30 @@ def test_quantize_has_the_learned_step_gradient_per_channel():
     cotangent = oracles.normal(1, *x.shape)
     result, pullback = jax.vjp(lambda x, step: rx.quantize(x, step, -4, 3), x, step)
     ratio = x / step
-    levels, inside = np.round(np.clip(ratio, -4, 3)), (ratio > -4) & (ratio < 3)
+    levels, inside = np.round(np.clip(ratio, -4, 3)), (ratio >= -4) & (ratio <= 3)
     np.testing.assert_array_equal(result, step * levels)
     by_step = np.float64(levels - np.where(inside, ratio, 0)) * cotangent
     assert_close(pullback(cotangent), (inside * cotangent, by_step.sum(axis=0)), 1e-4)
+
+
+def test_an_entry_on_an_outer_level_keeps_its_gradient():
+    slopes = jax.grad(lambda x: rx.quantize(x, 1, -1, 1).sum())(np.float32([-1.01, -1, 0, 1, 1.01]))
+    assert_close(slopes, [0, 1, 1, 1, 0], 0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_an_absmax_step_passes_every_gradient_and_takes_a_channel_of_zeros(dtype, wrap):
+    def quantized(x, fixed):
+        step = jnp.abs(x).max(axis=0) / 127
+        return rx.quantize(x, lax.stop_gradient(step) if fixed else step, -127, 127)
+
+    x = oracles.normal(0, 4, 300).astype(dtype)
+    x[:, 0], x[:, 1] = 0, 2 * jnp.finfo(dtype).tiny / 1024
+    result, pullback = jax.vjp(wrap(lambda x: quantized(x, True)), x)
+    assert not np.any(result[:, :2])
+    assert_close(pullback(jnp.ones_like(x))[0], np.ones(x.shape), 0)
+    assert np.isfinite(np.float32(jax.grad(wrap(lambda x: quantized(x, False).sum()))(x))).all()
 
 
 @pytest.mark.quick

@@ -61,8 +61,32 @@ def test_pytrees_broadcasting_and_dtypes():
     for name, leaf in tree.items():
         np.testing.assert_array_equal(result[name], c * np.complex64(leaf))
     assert_close(rx.where(c, 2.0, (1.0, 0.0)), (1 + c, 2 * c))
-    assert rx.where(jnp.bfloat16(1), 1, -1).dtype == jnp.bfloat16
+    assert (rx.where(jnp.bfloat16(1), 1, -1) * jnp.bfloat16(1)).dtype == jnp.bfloat16
     assert jax.grad(rx.where)(1.0, 1, -1) == 2
+
+
+@pytest.mark.parametrize("number", [1001, 1001.0, np.int32(1001)], ids=repr)
+def test_a_narrow_condition_does_not_round_the_branches(number):
+    value, slope = jax.value_and_grad(rx.where)(jnp.bfloat16(1), number, 0)
+    assert float(value) == 1001 and float(slope) == 1000
+
+
+def test_a_condition_outside_0_to_1_is_an_error_or_nan():
+    for c in 2.0, np.float32([0, -1]), jnp.bfloat16(np.inf):
+        with pytest.raises(ValueError, match="condition must be from 0 to 1"):
+            rx.where(c, 3.0, 1.0)
+    found = jax.jit(rx.where)(np.float32([2, -0.5, 0.5, 1 + 2**-23]), 3.0, 1.0)
+    np.testing.assert_allclose(found, [np.nan, np.nan, 2, 3], rtol=1e-6)
+
+
+def test_an_integer_that_a_float_would_round_is_an_error_or_nan():
+    integers = np.int32([2**24 + 1, 2**31 - 1, -(2**31), 2**30, 2**24 + 1])
+    for large in integers[0], integers[1:2], 2**24 + 1:
+        with pytest.raises(ValueError, match=r"y holds the integer \d+.*condition > 0.5"):
+            rx.where(0.0, 0, large)
+    assert rx.where(1.0, integers[3], 0) == 2**30
+    found = jax.jit(rx.where)(np.float32([1, 1, 1, 1, 0]), integers, 7)
+    np.testing.assert_array_equal(found, [np.nan, np.nan, -(2**31), 2**30, 7])
 
 
 def test_a_boolean_condition_selects_as_in_jnp():
