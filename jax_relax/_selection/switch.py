@@ -1,6 +1,7 @@
 """The result of the branch that the logits choose."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_scores
+from jax_relax._core.checks import check_scores, is_inexact
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_closure
+from jax_relax._core.spared import spare_if
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.gather import gather_checked
@@ -38,8 +40,8 @@ def switch(
 
     It is `gather(stack([branch(*operands) for branch in branches]), logits, ...)`. A hard call
     that is not differentiated runs one branch; under `vmap` over the logits, as in `lax.switch`,
-    all of them run. A derivative runs them all, so as with `jnp.where`, a NaN derivative inside
-    any branch spreads to what that branch reads.
+    all of them run. A derivative runs them all, to compare their results, but as in `lax.switch`
+    only the chosen one passes a gradient to what it reads.
 
     Liu, Simonyan and Yang (2019), [DARTS](https://arxiv.org/abs/1806.09055), choose a network's
     operations this way.
@@ -67,9 +69,14 @@ def switch(
         -3.0 [-3.  3.]
     """
     logits = check_scores("switch", logits, "jax.lax.switch")
-    calls = [functools.partial(_run, branch, operands) for branch in _check(branches, logits)]
+    branches = _check(branches, logits)
     options = Options.check(logits.shape, -1, method, temperature, where, hard, key, forward_mode)
-    results = _lazily_stacked(calls, logits, options) if options.hard else _stacked(calls)
+    if options.hard:
+        calls = [functools.partial(_run, branch, operands) for branch in branches]
+        results = _lazily_stacked(calls, logits, options)
+    else:
+        pairs = zip(branches, _visible(logits, options), strict=True)
+        results = _stacked([_run_if(visible, branch, operands) for branch, visible in pairs])
     return gather_checked(results, logits, options, batch_dims=0)
 
 
@@ -111,8 +118,58 @@ def _run(branch: Callable[..., PyTree], operands: tuple[Any, ...]) -> PyTree:
     return check_values(branch(*operands))
 
 
-def _stacked(calls: Branches) -> PyTree:
-    results = [call() for call in calls]
+def _visible(logits: Array, options: Options) -> Array:
+    """True for the branches that are not masked."""
+    visible = logits != -jnp.inf
+    return visible if options.where is None else visible & options.where.astype(bool)
+
+
+def _live_if(live: Array, tree: Any) -> Any:
+    """The same arrays, with derivatives only if `live`. Modules may hold state, and are left be."""
+
+    def gated(x: Any) -> Any:
+        is_differentiable = isinstance(x, jax.core.Tracer) and is_inexact(x)
+        return jnp.where(live, x, lax.stop_gradient(x)) if is_differentiable else x
+
+    containers = tuple, list, dict, jax.tree_util.Partial
+    return jax.tree.map(gated, tree, is_leaf=lambda x: not isinstance(x, containers))
+
+
+def _run_if(live: Array, branch: Callable[..., PyTree], operands: tuple[Any, ...]) -> PyTree:
+    """A branch's result. Unless it is `live`, not even a NaN derivative passes through it."""
+    result = _run(branch, _live_if(live, operands))
+    return jax.tree.map(functools.partial(_live_if, live), result)
+
+
+def _run_hard(call: Callable[[], PyTree], chosen: Array, visible: Array, forward: bool) -> PyTree:
+    """A branch's result, whose NaN derivative is dropped unless the branch is chosen.
+
+    A finite one stays, since the mixed second derivative with the logits reads it.
+    """
+    if forward:
+        return _run_if(visible & (chosen | _has_finite_slope(call)), operator.call, (call,))
+
+    def spared(x: Array) -> Array:
+        return spare_if(~chosen, rules.batched_like(x, chosen)) if is_inexact(x) else x
+
+    return _run_if(visible, operator.call, (jax.tree.map(spared, call),))
+
+
+def _has_finite_slope(call: Callable[[], PyTree]) -> Array:
+    """A `custom_jvp` must stay linear, so it cannot look for the NaN in its own tangents."""
+    leaves, structure = jax.tree.flatten(jax.tree.map(_own_copy, lax.stop_gradient(call)))
+
+    def with_floats(floats: list[Array | None]) -> PyTree:
+        merged = (x if new is None else new for x, new in zip(leaves, floats, strict=True))
+        return structure.unflatten(merged)()
+
+    floats = [x if is_inexact(x) else None for x in leaves]
+    tangents = jax.jvp(with_floats, (floats,), (jax.tree.map(jnp.zeros_like, floats),))[1]
+    finite = (jnp.isfinite(x).all() for x in jax.tree.leaves(tangents) if is_inexact(x))
+    return functools.reduce(operator.and_, finite, jnp.bool_(True))
+
+
+def _stacked(results: Sequence[PyTree]) -> PyTree:
     _check_alike(results)
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
 
@@ -124,7 +181,12 @@ def _lazily_stacked(calls: Branches, logits: Array, options: Options) -> PyTree:
     _check_alike(results)
 
     def every_branch(calls: Branches, *choice: Any) -> PyTree:
-        return _batched_like(_stacked(calls), (calls, choice))
+        chosen, visible = _choose(*lax.stop_gradient(choice)), _visible(*choice)
+        results = [
+            _run_hard(call, chosen == n, visible[n], options.forward_mode)
+            for n, call in enumerate(calls)
+        ]
+        return _batched_like(_stacked(results), (calls, choice))
 
     def one_branch(calls: Branches, *choice: Any) -> PyTree:
         def run(call: Callable[[], PyTree]) -> PyTree:

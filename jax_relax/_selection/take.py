@@ -49,8 +49,8 @@ def take(
             no gradient outside, and never wraps. NaN gives NaN.
         batch_dims: The number of batch axes; those of size 1 broadcast. Inferred when exactly
             one reading fits the shapes, so `[B, N, D]` with `[B]` needs `batch_dims=1`.
-        hard: Read the nearest row exactly (halves round down), which alone receives the gradient
-            for `values`. If False, interpolate.
+        hard: Read the row at `jnp.round(index)` exactly, which alone receives the gradient for
+            `values`. If False, interpolate.
         forward_mode: As in `one_hot`.
 
     Returns:
@@ -105,7 +105,7 @@ def _read_between(table: Array, index: Array, hard: bool, forward_mode: bool) ->
     last, missing = table.shape[-2] - 1, jnp.isnan(index)
     clamped = jnp.clip(jnp.nan_to_num(lax.stop_gradient(index)), 0, last)
     floor, fraction = jnp.floor(clamped).astype(jnp.int32), clamped - jnp.floor(clamped)
-    nearest = jnp.minimum(jnp.where(fraction > 0.5, floor + 1, floor), last)
+    nearest = jnp.minimum(jnp.round(clamped).astype(jnp.int32), last)
     value = read_rows(table, jnp.where(missing, last + 1, nearest))
     if not is_inexact(table):
         return value

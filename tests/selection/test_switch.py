@@ -67,6 +67,39 @@ def test_masks_and_nan_without_a_gradient(wrap):
     np.testing.assert_array_equal(run([np.nan, 9.0], [True, True]), (np.nan, 0))
 
 
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_a_branch_that_is_not_chosen_may_have_no_finite_slope(forward_mode):
+    def by_operand(x, logits):
+        return rx.switch(logits, [jnp.sqrt, jnp.sin], x, forward_mode=forward_mode)
+
+    def by_closure(x, logits):
+        branches = [lambda: jnp.sqrt(x), lambda: jnp.sin(x)]
+        return rx.switch(logits, branches, forward_mode=forward_mode)
+
+    slope, logits = jax.jacfwd if forward_mode else jax.grad, np.float32([[0, 1], [1, 0]])
+    assert slope(by_operand)(0.0, logits[0]) == 1
+    slopes = jax.jit(jax.vmap(slope(by_closure), (None, 0)))(0.0, logits)
+    assert slopes[0] == 1 and not np.isfinite(slopes[1])
+
+
+@pytest.mark.parametrize("forward_mode", [False, True])
+@pytest.mark.parametrize("hard", [False, True])
+def test_a_masked_branch_may_be_nan(hard, forward_mode):
+    def run(x, logits):
+        branches, where = [jnp.sqrt, jnp.sin, jnp.log], np.array([0, 1, 1])
+        return rx.switch(logits, branches, x, where=where, hard=hard, forward_mode=forward_mode)
+
+    slopes = jax.jit((jax.jacfwd if forward_mode else jax.grad)(run, (0, 1)))
+    for x in 0.0, -1.0:
+        assert_close(slopes(x, np.float32([9, 1, -np.inf])), (np.cos(x), np.zeros(3)))
+
+
+def test_soft_branches_may_change_state():
+    norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    rx.switch(LOGITS[:2], [lambda norm: norm(X[None]), lambda _: X[None]], norm, hard=False)
+    assert_close(norm.mean[...], 0.01 * X)
+
+
 def test_modules_as_branches_are_read_anew_and_trained():
     layers = nnx.List([nnx.Linear(4, 2, rngs=nnx.Rngs(seed)) for seed in range(3)])
     before = rx.switch(LOGITS, layers, X)

@@ -10,11 +10,16 @@ import jax_relax as rx
 VALUES = np.float32([0, 10, 40, 100])
 
 
-def test_hard_reads_the_nearest_row_with_halves_rounding_down(mapper):
+def test_hard_reads_the_nearest_row_as_jnp_rounds(mapper):
     index = np.float32([[-7, 0.5], [0.51, 1.5], [2, 2.75], [9, np.inf]])
     assert_close(
-        mapper(lambda i: rx.take(VALUES, i), index), [[0, 0], [10, 10], [40, 100], [100, 100]], 0
+        mapper(lambda i: rx.take(VALUES, i), index), [[0, 0], [10, 40], [40, 100], [100, 100]], 0
     )
+
+
+def test_halves_round_to_even():
+    halves = np.arange(8, dtype="f4") + 0.5
+    assert_close(rx.take(np.arange(9), halves), np.round(halves), 0)
 
 
 @pytest.mark.quick
