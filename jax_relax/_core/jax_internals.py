@@ -23,11 +23,6 @@ def without_scan3() -> contextlib.AbstractContextManager[Any]:
     return _turned_off("jax_scan3")
 
 
-def without_vma_check() -> contextlib.AbstractContextManager[Any]:
-    """For tracing a loop whose carry does not say which axes of `shard_map` it varies over."""
-    return _turned_off("check_vma")
-
-
 def _turned_off(name: str) -> contextlib.AbstractContextManager[Any]:
     flag = getattr(jax.config, "_value_holders", {}).get(name)
     return contextlib.nullcontext() if flag is None else flag(False)

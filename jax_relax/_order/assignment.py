@@ -1,67 +1,107 @@
-"""The hard assignment, by optax's Hungarian algorithm."""
+"""The hard assignment, by shortest augmenting paths (Jonker and Volgenant 1987).
+
+Every number is two floats. Otherwise a score of -1e9 that some row must take, as padding is, would
+round away the differences between the rest.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.jax_internals import without_scan3, without_vma_check
-from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.rules import batched_like
+from jax_relax._core.two_floats import TwoFloats
 
-# Up to this range of scores, in temperatures, Sinkhorn needs no better bound than the range.
-_MILD_RANGE = 500
-
-
-def best_assignment(scores: Array) -> Array:
-    """The 0/1 matrix that gives every unmasked row a column, by a forbidden pair only if it must.
-
-    `scores` is `[N, M]` with `N <= M`, and `-inf` for the forbidden pairs.
-    """
-    allowed = scores > -jnp.inf
-    rows = allowed.any(axis=1, keepdims=True)
-    # More than any change among the allowed pairs can save. A masked row takes any column left.
-    penalty = 2 * len(scores) * jnp.where(allowed, jnp.abs(scores), 0).max() + 1
-    columns = _hungarian(jnp.where(allowed, -scores, jnp.where(rows, penalty, 0)))
-    chosen = rows & (columns[:, None] == jnp.arange(scores.shape[1], dtype=columns.dtype)[None])
-    return chosen.astype(scores.dtype)
+_NONE = -1
 
 
-def shortfall(scores: Array, assignment: Array) -> Array:
-    """What the rows lose against each taking its best column; infinite if a pair is forbidden."""
-    chosen = assignment > 0
-    best = jnp.where(chosen, scores.max(axis=1, keepdims=True), 0)
-    return jnp.sum(best - jnp.where(chosen, scores, 0))
+class Assignment(NamedTuple):
+    """The best assignment, and a price for each column at which every row prefers its own."""
+
+    chosen: Array  # `[N, M]`, boolean. A row that cannot be matched has no column.
+    regrets: Array  # `[N, M]`: each score less its price, less the same for the row's own column.
+    prices: Array  # `[M]`, and 0 for the columns left over.
 
 
-def shortfall_or_range(scores: Array, temperature: Array) -> Array:
-    """The best assignment's shortfall. Mild scores with no forbidden pair skip the search."""
-    allowed = scores > -jnp.inf
-    rectangle = allowed.any(axis=1, keepdims=True) & allowed.any(axis=0, keepdims=True)
-    extent = 2 * jnp.where(allowed, jnp.abs(scores), 0).max()
-    is_mild = jnp.all(allowed == rectangle) & (extent <= _MILD_RANGE * temperature)
-    return lax.cond(
-        any_in_batch(~is_mild),
-        lambda: jnp.where(is_mild, extent, shortfall(scores, best_assignment(scores))),
-        lambda: batched_like(extent, is_mild),
-    )
+class _Search(NamedTuple):
+    """Dijkstra's search, from a new row to a free column."""
+
+    distance: TwoFloats
+    previous: Array  # For each column, the one whose row would move to it.
+    reached: Array
+    settled: Array
+    nearest: Array  # Of the columns that are reached and not settled.
 
 
-@jax.custom_batching.custom_vmap
-def _hungarian(costs: Array) -> Array:
-    """The column of each row of `[..., N, M]`.
+def best_assignment(scores: TwoFloats, allowed: Array) -> Assignment:
+    """For finite scores `[N, M]`, of which only the allowed pairs count."""
+    # So that sums of the largest floats stay finite, and the low parts of the smallest normal.
+    is_huge = jnp.abs(scores.high).max() > 2.0**64
+    scale = jnp.where(is_huge, 2.0**-24, 2.0**24).astype(scores.high.dtype)
+    costs = TwoFloats(*(-scale * part for part in scores))
+    height, width = allowed.shape
 
-    The loops of optax 0.2.9 fail the type check of `shard_map`, so they are traced without it.
-    `vmap` would trace them again with it, hence the rule.
-    """
-    import optax  # Here, so that everything else runs with JAX alone.
+    def add_row(row: Array, state: tuple[Array, TwoFloats]) -> tuple[Array, TwoFloats]:
+        owners, prices = state
+        search = _search(costs, allowed, row, owners, prices)
+        found = search.nearest != _NONE
+        rise = search.distance.pick(search.nearest).minus(search.distance)
+        prices = prices.plus(rise).where(search.settled & found, prices)
+        return _augmented(owners, row, search), prices
 
-    def columns_of(costs: Array) -> Array:
-        rows, columns = optax.assignment.hungarian_algorithm(costs.astype(float))
-        return columns[jnp.argsort(rows)]
+    zeros = jnp.zeros(width, scale.dtype)
+    start = jnp.full(width, _NONE, jnp.int32), TwoFloats(zeros, zeros)
+    start = jax.tree.map(lambda x: batched_like(x, (scores, allowed)), start)
+    with without_scan3():
+        owners, prices = lax.fori_loop(jnp.int32(0), jnp.int32(height), add_row, start)
 
-    with without_vma_check(), without_scan3(), jax.numpy_dtype_promotion("standard"):
-        columns = jnp.vectorize(columns_of, signature="(n,m)->(n)")(costs)
-    return batched_like(columns, costs)
+    chosen = owners[None] == jnp.arange(height, dtype=jnp.int32)[:, None]
+    priced = costs.plus(TwoFloats(*(part[None] for part in prices)))
+    own = TwoFloats(*(part.sum(axis=1, keepdims=True, where=chosen) for part in priced))
+    return Assignment(chosen, own.minus(priced).high / scale, prices.high / scale)
 
 
-_hungarian.def_vmap(lambda size, is_batched, costs: (_hungarian(costs), True))
+def _search(
+    costs: TwoFloats, allowed: Array, row: Array, owners: Array, prices: TwoFloats
+) -> _Search:
+    is_free = owners == _NONE
+
+    def is_taken(search: _Search) -> Array:
+        return (search.nearest != _NONE) & ~is_free[search.nearest]
+
+    def settle_nearest(search: _Search) -> _Search:
+        column, owner = search.nearest, owners[search.nearest]
+        settled, priced = search.settled.at[column].set(True), costs.pick(owner).plus(prices)
+        onwards = priced.plus(search.distance.pick(column).minus(priced.pick(column)))
+        improves = allowed[owner] & ~settled & (~search.reached | onwards.is_below(search.distance))
+        distance, reached = onwards.where(improves, search.distance), search.reached | improves
+        previous = jnp.where(improves, column, search.previous)
+        nearest = _nearest(distance, reached & ~settled, is_free)
+        return _Search(distance, previous, reached, settled, nearest)
+
+    distance, reached = costs.pick(row).plus(prices), allowed[row]
+    previous, settled = jnp.full_like(owners, _NONE), jnp.zeros_like(is_free)
+    start = _Search(distance, previous, reached, settled, _nearest(distance, reached, is_free))
+    start = jax.tree.map(lambda x: batched_like(x, (owners, reached)), start)
+    return lax.while_loop(is_taken, settle_nearest, start)
+
+
+def _nearest(distance: TwoFloats, candidates: Array, is_free: Array) -> Array:
+    """At a tie, a free column, which ends the search; and then the first."""
+    for part in distance:
+        candidates &= part == part.min(where=candidates, initial=jnp.inf)
+    merit = jnp.where(candidates, jnp.where(is_free, 2, 1), 0)
+    return jnp.where(candidates.any(), merit.argmax(), _NONE).astype(jnp.int32)
+
+
+def _augmented(owners: Array, row: Array, search: _Search) -> Array:
+    """Moves each row on the path found to the next column, and gives the first to the new row."""
+
+    def move(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        owners, column = state
+        previous = search.previous[column]
+        return owners.at[column].set(jnp.where(previous == _NONE, row, owners[previous])), previous
+
+    return lax.while_loop(lambda state: state[1] != _NONE, move, (owners, search.nearest))[0]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_real, is_positive, result_dtype
+from jax_relax._core.checks import check_real, is_float, is_positive, result_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
+from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.two_floats import TwoFloats, exactly
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
-from jax_relax._order.assignment import best_assignment, shortfall, shortfall_or_range
-from jax_relax._order.sinkhorn import sinkhorn
+from jax_relax._order.assignment import best_assignment
+from jax_relax._order.sinkhorn import EASY_REACH, Start, sinkhorn
 from jax_relax._selection.options import Options, logits_spec
 
-# Applied to the scores and the temperature, so that sums of the largest floats stay finite.
-_SHRINK = 2.0**-24
+# Up to this range of scores, in temperatures, Sinkhorn needs no help from the best assignment.
+_MILD_RANGE = 500
 
 
 def match(
@@ -37,7 +40,8 @@ def match(
     The relaxation is Sinkhorn's scaling of `exp(scores / temperature)`: the matrix `P` whose rows
     and columns sum to 1, and whose logarithm differs from the scaled scores by a number per row
     and per column. Rectangular scores are padded to a square with zeros, so the shorter side sums
-    to 1 and the longer to at most 1. It takes O(N ** 3) time.
+    to 1 and the longer to at most 1. It takes O(N ** 3) time. If the scaling does not converge,
+    `P` and the gradient are NaN.
 
     Mena, Belanger, Linderman and Snoek (2018),
     [Learning Latent Permutations with Gumbel-Sinkhorn Networks](https://arxiv.org/abs/1802.08665).
@@ -75,43 +79,56 @@ def match(
     return _match(scores, options)
 
 
+class _Problem(NamedTuple):
+    """One matrix `[N, M]`, or a batch of them."""
+
+    scores: Array  # These carry the derivatives. They are `-inf` where masked.
+    exact: TwoFloats  # The numbers to solve for, with any noise. They are finite.
+
+    @property
+    def allowed(self) -> Array:
+        return self.scores > -jnp.inf
+
+
 @compiled(logits_spec)
 def _match(scores: Array, options: Options) -> Array:
     logits = options.logits(scores)
     masked = options.axes.split(logits.masked)
     temperature = jnp.broadcast_to(logits.temperature[..., 0], scores.shape[:-2])
-    is_tall = scores.shape[-2] > scores.shape[-1]
-    masked = masked.mT if is_tall else masked
-    noise = (
-        None if options.key is None else jax.random.gumbel(options.key, masked.shape, masked.dtype)
+    invalid = jnp.isnan(masked).any(axis=(-2, -1)) | ~is_positive(temperature)
+    # A NaN would keep the solvers' loops from ending.
+    masked = jnp.where(invalid[..., None, None], -jnp.inf, masked)
+    masked = jnp.minimum(masked, jnp.finfo(masked.dtype).max)
+    source = lax.stop_gradient(masked) if is_float(scores) else scores
+    problem = _Problem(
+        masked, exactly(jnp.where(masked > -jnp.inf, source, jnp.zeros_like(source)))
     )
+
+    is_tall = scores.shape[-2] > scores.shape[-1]
+    problem = jax.tree.map(jnp.matrix_transpose, problem) if is_tall else problem
+    if options.key is not None:
+        noise = jax.random.gumbel(options.key, problem.scores.shape, masked.dtype)
+        noisy = problem.exact.plus(exactly(noise.astype(problem.exact.high.dtype)))
+        problem = problem._replace(exact=noisy)
 
     one = functools.partial(_match_one, hard=options.hard, forward_mode=options.forward_mode)
     each: Callable[..., Array] = one
     for _ in range(scores.ndim - 2):
         each = jax.vmap(each)
-    result = each(masked, temperature, noise)
+    result = each(problem, jnp.where(invalid, 1, temperature))
+    result += nan_where(invalid[..., None, None], result.dtype)
     return (result.mT if is_tall else result).astype(result_dtype(scores))
 
 
-def _match_one(
-    scores: Array, temperature: Array, noise: Array | None, *, hard: bool, forward_mode: bool
-) -> Array:
-    """For `[N, M]` with `N <= M`, and `-inf` where masked."""
-    invalid = jnp.isnan(scores).any() | ~is_positive(temperature)
-    # A NaN would keep the solvers' loops from ending.
-    scores, temperature = jnp.where(invalid, -jnp.inf, scores), jnp.where(invalid, 1, temperature)
-    scores, turn_back = _rows_fewest(scores)
-    scores, temperature = _centred(scores, noise), temperature * _SHRINK
-
-    fixed = lax.stop_gradient(scores)
+def _match_one(problem: _Problem, temperature: Array, *, hard: bool, forward_mode: bool) -> Array:
+    """For `[N, M]` with `N <= M`."""
+    problem, turn_back = _rows_fewest(problem)
+    fixed = lax.stop_gradient((problem, temperature))
     if hard:
-        assignment = best_assignment(fixed)
-        loss = shortfall(fixed, assignment)
+        assignment, start, feasible = _assigned(*fixed)
     else:
-        loss = shortfall_or_range(fixed, lax.stop_gradient(temperature))
-    feasible = loss < jnp.inf
-    args = jnp.where(feasible, scores, -jnp.inf), temperature, loss
+        start, feasible = _start_alone(*fixed)
+    args = jnp.where(feasible, problem.scores, -jnp.inf), temperature, start
     if hard:
         rule = rules.register_hard(
             lambda *a: a[-1], lambda *a: sinkhorn(*a[:-1]), forward_mode=forward_mode
@@ -119,28 +136,59 @@ def _match_one(
         result = rule(*args, assignment)
     else:
         result = rules.register(sinkhorn, forward_mode=forward_mode)(*args)
-    return turn_back(result) + nan_where(invalid | ~feasible, result.dtype)
+    return turn_back(result) + nan_where(~feasible, result.dtype)
 
 
-def _rows_fewest(scores: Array) -> tuple[Array, Callable[[Array], Array]]:
+def _rows_fewest(problem: _Problem) -> tuple[_Problem, Callable[[Array], Array]]:
     """Transposes the unmasked part, if it has more rows than columns. Also returns the inverse."""
-    rows, columns = (scores > -jnp.inf).any(axis=1), (scores > -jnp.inf).any(axis=0)
-    is_tall, (height, width) = rows.sum() > columns.sum(), scores.shape
+    rows, columns = problem.allowed.any(axis=1), problem.allowed.any(axis=0)
+    is_tall, (height, width) = rows.sum() > columns.sum(), problem.scores.shape
     # There are then fewer than `height` columns to keep.
     kept = jnp.argsort(~columns)[:height]
-    turned = jnp.pad(scores[:, kept].T, [(0, 0), (0, width - height)], constant_values=-jnp.inf)
+
+    def turn(x: Array, fill: float = 0) -> Array:
+        turned = jnp.pad(x[:, kept].T, [(0, 0), (0, width - height)], constant_values=fill)
+        return jnp.where(is_tall, turned, x)
 
     def turn_back(result: Array) -> Array:
         return jnp.where(
             is_tall, jnp.zeros_like(result).at[:, kept].set(result[:, :height].T), result
         )
 
-    return jnp.where(is_tall, turned, scores), turn_back
+    return _Problem(turn(problem.scores, -jnp.inf), jax.tree.map(turn, problem.exact)), turn_back
 
 
-def _centred(scores: Array, noise: Array | None) -> Array:
-    """Each row less its largest score, so that an offset does not swallow the noise."""
-    shrunk = jnp.minimum(scores, jnp.finfo(scores.dtype).max) * _SHRINK
-    largest = lax.stop_gradient(shrunk).max(axis=1, keepdims=True)
-    centred = shrunk - jnp.where(largest > -jnp.inf, largest, 0)
-    return centred if noise is None else centred + noise * _SHRINK
+def _assigned(problem: _Problem, temperature: Array) -> tuple[Array, Start, Array]:
+    """The best assignment, the start that it gives Sinkhorn, and whether it serves every row."""
+    allowed, limits = problem.allowed, jnp.finfo(problem.scores.dtype)
+    chosen, regrets, prices = best_assignment(problem.exact, allowed)
+    regrets, spare_row = (
+        jnp.clip(x, float(limits.min), 0).astype(limits.dtype) for x in (regrets, -prices)
+    )
+    # At these prices a row is at most an easy step from its neighbour, and no shift exceeds the
+    # range of the scores.
+    reach = jnp.minimum(EASY_REACH * len(allowed) * temperature, _centred(problem).reach)
+    feasible = jnp.all(chosen.any(axis=1) == allowed.any(axis=1))
+    return chosen.astype(limits.dtype), Start(regrets, spare_row, reach), feasible
+
+
+def _centred(problem: _Problem) -> Start:
+    """Each row less its largest score."""
+    (high, low), allowed = problem.exact, problem.allowed
+    largest = high.max(axis=1, keepdims=True, where=allowed, initial=jnp.finfo(high.dtype).min)
+    centred = jnp.where(allowed, (high - largest) + low, 0).astype(problem.scores.dtype)
+    return Start(centred, jnp.zeros_like(centred[0]), 2 * jnp.abs(centred).max())
+
+
+def _start_alone(problem: _Problem, temperature: Array) -> tuple[Start, Array]:
+    """The last two of `_assigned`. Mild scores with no forbidden pair skip the search."""
+    allowed, centred = problem.allowed, _centred(problem)
+    rectangle = allowed.any(axis=1, keepdims=True) & allowed.any(axis=0, keepdims=True)
+    is_mild = jnp.all(allowed == rectangle) & (centred.reach <= _MILD_RANGE * temperature)
+    mild = jax.tree.map(lambda x: rules.batched_like(x, is_mild), (centred, jnp.bool_(True)))
+
+    def searched() -> tuple[Start, Array]:
+        found = _assigned(problem, temperature)[1:]
+        return jax.tree.map(functools.partial(jnp.where, is_mild), mild, found)
+
+    return lax.cond(any_in_batch(~is_mild), searched, lambda: mild)

@@ -11,31 +11,41 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.logits import nan_where
 
 _FIRST_SWEEPS = 8
 # The Newton steps allowed at one temperature: before heating further, and before giving up.
 _TRIAL_STEPS, _MAX_STEPS = 5, 300
 _HEATING, _COOLING = 16.0, 2.0
 # In temperatures. Newton steps cover this much without heating.
-_EASY_SHORTFALL = 30
+EASY_REACH = 30
 # The error in a row's sum at which a temperature counts as solved, on the way to the one asked for.
 _ROUGH_TOLERANCE = 0.03
+# An error beyond this, once the steps have run out, is more than rounding.
+_FAILED = 1e-4
 # Times the largest error. Its inverse bounds a Newton step, so no line search is needed.
 _DAMPING = 0.1
 
 
-def sinkhorn(scores: Array, temperature: Array, shortfall: Array) -> Array:
-    """The matrix whose unmasked rows sum to 1, and whose columns sum to at most 1.
+class Start(NamedTuple):
+    """The scores less a number for each row and column, which changes nothing but the work."""
 
-    `shortfall` is that of the best assignment. It bounds how far the rows must be shifted.
-    """
-    rows, columns = (scores > -jnp.inf).any(axis=1), (scores > -jnp.inf).any(axis=0)
+    scores: Array  # Finite wherever a pair is allowed.
+    spare_row: Array  # The extra row of zeros, likewise.
+    reach: Array  # How much further the rows may have to be shifted.
+
+
+def sinkhorn(scores: Array, temperature: Array, start: Start) -> Array:
+    """The matrix whose unmasked rows sum to 1, and whose columns sum to at most 1; else NaN."""
+    allowed = scores > -jnp.inf
+    rows, columns = allowed.any(axis=1), allowed.any(axis=0)
     spare = (columns.sum() - rows.sum()).astype(scores.dtype)
     mass = jnp.append(rows.astype(scores.dtype), spare)[:, None]
-    padding = jnp.where(columns & (spare > 0), jnp.zeros_like(scores[0]), -jnp.inf)
-    scores = jnp.concatenate([scores, padding[None]])
-    plan = _solve(*lax.stop_gradient((scores, temperature, shortfall)), mass)
-    return rules.protected(_at_fixed_point)(plan, scores, temperature)[:-1]
+    allowed = jnp.concatenate([allowed, (columns & (spare > 0))[None]])
+    shifted = jnp.where(allowed, jnp.concatenate([start.scores, start.spare_row[None]]), -jnp.inf)
+    plan, error = _solve(*lax.stop_gradient((shifted, temperature, start.reach)), mass)
+    plan = rules.protected(_at_fixed_point)(plan, jnp.pad(scores, [(0, 1), (0, 0)]), temperature)
+    return plan[:-1] * (1 + nan_where(~(error <= _FAILED), plan.dtype))
 
 
 class _State(NamedTuple):
@@ -47,10 +57,11 @@ class _State(NamedTuple):
     is_cooling: Array
 
 
-def _solve(scores: Array, temperature: Array, shortfall: Array, mass: Array) -> Array:
+def _solve(scores: Array, temperature: Array, reach: Array, mass: Array) -> tuple[Array, Array]:
     """Heats the problem until a few steps nearly solve it, then cools it by halves.
 
     Heat rounds small differences away, so a score of -1e9 that no row needs must not cause any.
+    Returns the plan, and the largest error in a row's sum.
     """
     scores = _less_largest(_less_largest(scores, axis=1), axis=0)
     tolerance = float(jnp.finfo(scores.dtype).eps) ** 0.8
@@ -63,7 +74,7 @@ def _solve(scores: Array, temperature: Array, shortfall: Array, mass: Array) -> 
         log_plan, heat, steps, is_cooling = state
         is_solved = (_error(log_plan, mass) <= _ROUGH_TOLERANCE) | (steps >= _MAX_STEPS)
         is_cooling |= is_solved
-        heats = ~is_cooling & (steps >= _TRIAL_STEPS) & (heat * _EASY_SHORTFALL < shortfall)
+        heats = ~is_cooling & (steps >= _TRIAL_STEPS) & (heat * EASY_REACH < reach)
         cools = is_solved & (heat > temperature)
         heat = jnp.select([heats, cools], [heat * _HEATING, heat / _COOLING], heat)
         log_plan = jnp.select([heats, cools], [scores / heat, log_plan * _COOLING], log_plan)
@@ -75,7 +86,7 @@ def _solve(scores: Array, temperature: Array, shortfall: Array, mass: Array) -> 
         log_plan = lax.fori_loop(0, _FIRST_SWEEPS, lambda _, x: _sweep(x, mass), scores / heat)
     start = _State(log_plan, heat, jnp.zeros_like(heat, int), jnp.zeros_like(heat, bool))
     log_plan = lax.while_loop(is_unfinished, step, start).log_plan
-    return mass * jnp.exp(_normalised(log_plan, axis=1))
+    return mass * jnp.exp(_normalised(log_plan, axis=1)), _error(log_plan, mass)
 
 
 def _sweep(log_plan: Array, mass: Array) -> Array:

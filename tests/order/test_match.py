@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import logsumexp
 
 import jax_relax as rx
+from jax_relax._order import match, sinkhorn
 
 KEY = jax.random.key(0)
 
@@ -129,6 +130,51 @@ def test_ties_infinities_and_integers():
     assert_close(
         rx.match(scores, hard=False), [[0, 1, 0], [share, 0, 1 - share], [1 - share, 0, share]]
     )
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e30, np.finfo(np.float32).min])
+def test_padding_that_must_be_matched_is_as_good_as_a_mask(fill):
+    scores = np.float32([[1, 2, fill], [3, 1, fill], [2, 5, fill]])
+    assert_close(rx.match(scores), np.eye(3)[[2, 0, 1]], 0)
+    assert_close(rx.match(scores, hard=False), by_sweeps(np.float64(scores) * [1, 1, 0]))
+
+    where = padded_masks(150, (4, 6), 1)
+    scores = oracles.normal(0, *where.shape)
+
+    def on_real_pairs(scores, hard, **options):
+        result, pullback = jax.vjp(lambda s: rx.match(s, hard=hard, **options), scores)
+        (gradient,) = pullback(oracles.normal(1, *where.shape) * where)
+        return np.where(where, result, 0), np.where(where, gradient, 0)
+
+    for hard in False, True:
+        padded = on_real_pairs(np.where(where, scores, np.float32(fill)), hard)
+        assert_close(padded, on_real_pairs(scores, hard, where=where), 1e-4)
+
+
+def test_the_assignment_is_exact_at_any_scale_and_for_large_integers():
+    scores = oracles.normal(0, 20, 3, 3)
+    expected = np.stack([by_scipy(matrix) for matrix in scores])
+    for scale in 1e-33, 1e37:
+        assert_close(rx.match(scale * scores), expected, 0)
+    assert_close(rx.match(1e-33 * np.float32([[1, 2], [3, 1]])), [[0, 1], [1, 0]], 0)
+
+    rng = np.random.default_rng(0)
+    small = rng.permuted(np.tile(2 ** np.arange(9), (20, 1)), axis=1).reshape(20, 3, 3)
+    large = np.int32(small + 2**29 * rng.integers(-3, 4, small.shape))
+    assert_close(rx.match(large), np.stack([by_scipy(np.float64(x)) for x in large]), 0)
+    offsets = np.int32([2**30, -(2**30), 0])
+    assert_close(rx.match(small % 7 + offsets, hard=False), rx.match(small % 7, hard=False))
+
+
+def test_a_scaling_that_does_not_converge_is_nan(monkeypatch):
+    monkeypatch.setattr(sinkhorn, "_MAX_STEPS", 0)
+    match._match.clear_cache()
+    scores = 5 * oracles.normal(0, 7, 7)
+    result, pullback = jax.vjp(rx.match, scores)
+    soft = rx.match(scores, hard=False)
+    match._match.clear_cache()
+    assert_close(result, by_scipy(scores), 0)
+    assert np.isnan([soft, *pullback(scores)]).all()
 
 
 def test_gumbel_sinkhorn_perturbs_every_score():
