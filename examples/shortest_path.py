@@ -2,7 +2,6 @@
 
 A cell shows a digit and costs one more than it. Paths run from corner to corner, and SciPy finds
 them. Plain JAX cannot differentiate that call, so the plain version's costs stay untrained.
-Without noise, nothing asks for a margin between paths, and the costs do not come apart.
 """
 
 import common

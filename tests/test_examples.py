@@ -75,8 +75,9 @@ def test_plain_samples_train_under_expectation():
 def test_orders_matchings_and_paths_train():
     assert sort_numbers.run("SoftSort matrix")[-1][1] >= 0.45
     assert match_halves.run("rx.match")[-1][1] >= 0.9
-    (_, untrained), *_, (_, trained) = shortest_path.run("imle", steps=100)
-    assert untrained < 0.1 and trained > 0.4
+    for method, least in ("imle", 0.4), ("blackbox", 0.5):
+        (_, untrained), *_, (_, trained) = shortest_path.run(method, steps=200)
+        assert untrained < 0.1 and trained > least
 
 
 @pytest.mark.optimised

@@ -11,82 +11,99 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_relax._core import checks, rules
-from jax_relax._core.jax_internals import without_closure
 from jax_relax._core.logits import nan_where
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.perturbed import Perturbed, draw_noise
-
-Solver = Callable[[Array], Array]
+from jax_relax._order.blackbox import blackbox
+from jax_relax._order.solver_calls import Solver, flattened, on_vectors, solve_shifted, unflattened
+from jax_relax._selection.tables import PyTree
 
 
 def through_solver(
-    solve: Callable[..., ArrayLike],
+    solve: Callable[..., PyTree],
     *,
     method: str | Perturbed = "blackbox",
     step: ArrayLike = 0.3,
     temperature: ArrayLike = 1.0,
     hard: bool = True,
-) -> Callable[..., Array]:
+) -> Callable[..., PyTree]:
     """Gives a gradient to a solver for paths, trees, subsets or any other discrete structure.
 
-    For scores `s` and cotangent `g`, `"blackbox"` solves once more at scores that favour a lower
-    loss. Its gradient is `(solve(s) - solve(s - l * g)) / l`, with `l = step * |s| / |g|`.
-    `"imle"` does the same at `s + temperature * gumbel`, and so returns a sample. `"perturbed"`
-    has the gradient of the mean of `solve(s + temperature * noise)`.
+    For scores `s` and cotangent `g`, `"blackbox"` solves again at `s - l * g`, which favours a
+    lower loss. The shift starts at `step` times the scores' spread, and grows fourfold until the
+    solution has little left to gain. Each change of the solution adds `(before - after) / l` to the
+    gradient, turned so that it does not draw the scores together. `"imle"` does the same at
+    `s + temperature * gumbel`, and so returns a sample. `"perturbed"` has the gradient of the mean
+    of `solve(s + temperature * noise)`.
 
-    There is no forward mode, and only first derivatives are meaningful.
+    There is no forward mode, and higher derivatives hold the solutions fixed.
 
     Vlastelica, Paulus, Musil, Martius and Rolínek (2020),
     [Differentiation of Blackbox Combinatorial Solvers](https://arxiv.org/abs/1912.02175); Niepert,
-    Minervini and Franceschi (2021), [Implicit MLE](https://arxiv.org/abs/2106.01798).
+    Minervini and Franceschi (2021), [Implicit MLE](https://arxiv.org/abs/2106.01798); Sahoo,
+    Paulus, Vlastelica, Musil, Kuleshov and Martius (2023),
+    [Backpropagation through Combinatorial Algorithms](https://arxiv.org/abs/2205.15213).
 
     Args:
-        solve: `solve(scores, *args)` returns the array of the scores' shape that has the largest
-            inner product with them, over some set. It is traced but never differentiated, so it
-            may hold a `while_loop` or a `jax.pure_callback`. Shifted scores may change sign: if
-            it needs positive costs, it must clip them.
+        solve: `solve(scores, *args)` returns the array, or pytree, of the scores' shape that has
+            the largest inner product with them, over some set. It is traced but never
+            differentiated, so it may hold a `while_loop` or a `jax.pure_callback`. Shifted scores
+            may change sign: if it needs positive costs, it must clip them.
         method: `"blackbox"`, `"imle"`, `"perturbed"` or a `Perturbed`.
-        step: For the first two, the size of the shift as a share of the scores' norm. Norms skip
-            infinite entries, and `|s| = 0` counts as 1.
+        step: For the first two, the largest entry of the first shift, as a share of the scores'
+            range. That range leaves out infinities and padding such as -1e9.
         temperature: The scale of the noise, in the units of the scores.
         hard: If False, `"perturbed"` returns that mean. The others have no soft value.
 
     Returns:
-        `fn(scores, *args, key=None)`, for one instance; `vmap` it for a batch. Its result has the
-        shape and dtype of `scores`, and is NaN if they hold one. `args` get no gradient.
+        `fn(scores, *args, key=None)`, for one instance; `vmap` it for a batch. `scores` is an array
+        or a pytree of them. The result has their structure, shapes and dtypes, and is NaN if they
+        hold one. It is an error to differentiate `args`, or an array that `solve` closes over.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jax_relax as rx
         >>> best = rx.through_solver(lambda scores: scores == scores.max(), step=0.5)
         >>> scores = jnp.array([4.0, 3.0])
-        >>> print(best(scores), jax.grad(lambda s: best(s)[0])(scores))
-        [1. 0.] [ 0.4 -0.4]
+        >>> print(best(scores), jax.grad(lambda s: best(s)[0])(scores).round(2))
+        [1. 0.] [ 0.5 -0.5]
     """
     if not callable(solve):
         raise TypeError(f"solve must be a function of the scores, got {type(solve).__name__}.")
     method, hard = _check_method(method, hard), checks.check_flag("hard", hard)
     step, temperature = _check_scale("step", step), _check_scale("temperature", temperature)
 
-    def fn(scores: ArrayLike, *args: Any, key: Array | None = None) -> Array:
-        scores = checks.check_real("scores", scores)
+    def fn(scores: PyTree, *args: Any, key: Array | None = None) -> PyTree:
+        scores = _check_scores(scores)
         key = None if method == "blackbox" else checks.check_key(key, f"through_solver's {method}")
-        wide = scores.astype(checks.working_dtype(scores.dtype))
-        shift, scale = (jnp.asarray(x).astype(wide.dtype) for x in (step, temperature))
-        if method == "imle":
-            assert key is not None
-            wide += scale * jax.random.gumbel(key, wide.shape, wide.dtype)
+        dtype = checks.working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(scores)))
+        vector = flattened(scores, dtype)
+        shift, scale = (jnp.asarray(x).astype(dtype) for x in (step, temperature))
         # A NaN might keep the solver from ending.
-        invalid = jnp.isnan(wide).any() | ~checks.is_positive(shift) | ~checks.is_positive(scale)
-        wide = rules.batched_like(jnp.where(invalid, 0, wide), (shift, scale, key))
-        solver = _as_pytree(solve, wide, args)
-        wide = rules.batched_like(wide, solver)
+        invalid = jnp.isnan(vector).any() | ~checks.is_positive(shift) | ~checks.is_positive(scale)
+        shift, scale = (jnp.where(invalid, 1, x) for x in (shift, scale))
+        vector = rules.batched_like(jnp.where(invalid, 0, vector), key)
+        solver = on_vectors(solve, scores, vector, args)
+        vector = rules.batched_like(vector, solver)
+        scale = rules.batched_like(scale, vector)
         if isinstance(method, Perturbed):
-            result = _perturbed(method, hard, solver, wide, rules.batched_like(scale, wide), key)
+            result = _perturbed(method, hard, solver, vector, scale, key)
         else:
-            result = _blackbox(solver, wide, shift)
-        return (result + nan_where(invalid, result.dtype)).astype(checks.result_dtype(scores))
+            noise = None if key is None else scale * jax.random.gumbel(key, vector.shape, dtype)
+            result = blackbox(solver, vector, noise, shift)
+        results = unflattened(result + nan_where(invalid, dtype), scores)
+        return jax.tree.map(lambda x, like: x.astype(checks.result_dtype(like)), results, scores)
 
     return fn
+
+
+def _check_scores(scores: PyTree) -> PyTree:
+    if not jax.tree.leaves(scores):
+        raise ValueError(f"scores must be an array or a pytree of arrays, got {scores!r}.")
+    return jax.tree.map(
+        lambda leaf: checks.check_real("scores", checks.unboxed(leaf)),
+        scores,
+        is_leaf=checks.is_boxed,
+    )
 
 
 def _check_method(method: Any, hard: bool) -> str | Perturbed:
@@ -108,58 +125,12 @@ def _check_scale(name: str, value: Any) -> Any:
     return value
 
 
-def _as_pytree(solve: Callable[..., ArrayLike], scores: Array, args: tuple[Any, ...]) -> Solver:
-    """`solve` for these arguments, in a form that a derivative rule can take as one of its own."""
-
-    def solver(scores: Array) -> Array:
-        solution = checks.check_real("The result of solve", solve(scores, *args))
-        if solution.shape != scores.shape:
-            raise ValueError(
-                f"solve must return an array of the scores' shape {scores.shape}, such as 1 for "
-                f"each chosen entry and 0 for the rest; got shape {solution.shape}."
-            )
-        return rules.batched_like(solution.astype(scores.dtype), scores)
-
-    return lax.stop_gradient(without_closure(solver, scores)[0])
-
-
-@jax.custom_vjp
-def _blackbox(solver: Solver, scores: Array, step: Array) -> Array:
-    return solver(scores)
-
-
-def _blackbox_forward(solver: Solver, scores: Array, step: Array) -> tuple[Array, Any]:
-    solution = _blackbox(solver, scores, step)
-    return solution, (solver, scores, step, solution)
-
-
-def _blackbox_backward(residuals: Any, cotangent: Array) -> tuple[None, Array, None]:
-    solver, scores, step, solution = residuals
-    size, pull = _norm(scores), _norm(cotangent)
-    length = step * jnp.where(size == 0, 1, size)
-    moves = jnp.isfinite(scores) & ~jnp.isnan(cotangent) & (pull > 0)
-    shifted = scores - length * (jnp.where(moves, cotangent, 0) / jnp.where(pull > 0, pull, 1))
-    change = lax.stop_gradient(solution) - solver(lax.stop_gradient(shifted))
-    return None, change * (pull / length), None
-
-
-_blackbox.defvjp(_blackbox_forward, _blackbox_backward)
-
-
-def _norm(x: Array) -> Array:
-    """Of the entries that are not infinite, scaled so that their squares stay in range."""
-    x = jnp.where(jnp.isinf(x), 0, x)
-    largest = lax.stop_gradient(jnp.abs(x)).max(initial=0)
-    unit = jnp.where(largest > 0, largest, 1)
-    return largest * jnp.sqrt(jnp.maximum(jnp.square(x / unit).sum(), 0.5))
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _perturbed(
     method: Perturbed, hard: bool, solver: Solver, scores: Array, scale: Array, key: Array | None
 ) -> Array:
     def sample(key: Array) -> Array:
-        return solver(scores + scale * draw_noise(method.noise, key, scores)[0])
+        return solve_shifted(solver, scores, scale * draw_noise(method.noise, key, scores)[0])
 
     return solver(scores) if hard else sample_mean(sample, key, method.num_samples)
 
@@ -170,7 +141,7 @@ def _perturbed_backward(method: Perturbed, hard: bool, args: Any, cotangent: Arr
 
     def sample(key: Array) -> Array:
         noise, log_density_slope = draw_noise(method.noise, key, scores)
-        change = solver(scores + scale * noise) - baseline
+        change = solve_shifted(solver, scores, scale * noise) - baseline
         return jnp.sum(change * jnp.where(change != 0, cotangent, 0)) * log_density_slope
 
     finite = jnp.isfinite(scores)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checking import assert_close, cpu_mesh
+from checking import assert_close, assert_follows, cpu_mesh
 from jax import lax
 
 import jax_relax as rx
@@ -30,11 +30,33 @@ def by_loop(scores, k=4):
 
 
 def blackbox(scores, cotangent, step=0.3, k=4):
-    size, pull = (np.linalg.norm(np.float64(x[np.isfinite(x)])) for x in (scores, cotangent))
-    length = step * (size or 1) / pull
-    shifted = scores - length * np.where(np.isfinite(scores), np.float64(cotangent), 0)
-    value = best_in_numpy(scores, k)
-    return value, (value - best_in_numpy(shifted, k)) / length
+    """The value, and the gradient with no early end to the search."""
+    finite = np.isfinite(scores)
+    scores, cotangent = np.float64(scores), np.where(finite, np.float64(cotangent), 0)
+    first = step * (np.ptp(scores[finite]) or 1) / np.abs(cotangent).max()
+    value = before = best_in_numpy(scores, k)
+    gradient = np.zeros(len(scores))
+    for length in first * 4.0 ** np.arange(8):
+        after = best_in_numpy(scores - length * cotangent, k)
+        moved, move = before != after, np.float64(before - after)[before != after]
+        if moved.any():
+            centred = scores[moved] - scores[moved].mean()
+            turned = move - 0.95 * centred * (move @ centred) / (centred @ centred or 1)
+            turned *= turned * move > 0
+            gradient[moved] += turned * np.linalg.norm(move) / np.linalg.norm(turned) / length
+        before = after
+    return value, gradient
+
+
+def argmax(scores):
+    return jax.nn.one_hot(scores.argmax(), len(scores))
+
+
+@pytest.fixture(autouse=True)
+def _no_early_end(request, monkeypatch):
+    """The formula above is that of a complete search, which the tests named for a default skip."""
+    if "default" not in request.node.name:
+        monkeypatch.setattr("jax_relax._order.blackbox._NEGLIGIBLE", 0.0)
 
 
 def with_gradient(fn, scores, cotangent, *args, **keywords):
@@ -67,7 +89,7 @@ def test_infinite_zero_and_nan_scores():
     assert_close(run(masked, pushed), blackbox(masked, pushed, 1))
     gradient = run(0 * SCORES, COTANGENT)[1]
     expected = (np.arange(12) < 4) - best_in_numpy(-COTANGENT)
-    assert_close(gradient, expected * np.linalg.norm(COTANGENT))
+    assert_close(gradient, expected * np.abs(COTANGENT).max())
     assert np.isnan(run(np.where(np.isinf(masked), np.nan, SCORES), COTANGENT)[0]).all()
     assert np.isnan(run(SCORES, np.where(np.isinf(masked), np.nan, COTANGENT))[1]).all()
 
@@ -78,6 +100,83 @@ def test_imle_is_blackbox_at_perturbed_scores_and_keeps_the_dtype():
     assert_close(with_gradient(fn, SCORES, COTANGENT, key=KEY), blackbox(noisy, COTANGENT, 1))
     narrow = with_gradient(fn, jnp.bfloat16(SCORES), jnp.bfloat16(COTANGENT), key=KEY)
     assert [x.dtype for x in narrow] == [jnp.bfloat16] * 2
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_the_default_learns_a_class_from_any_start(scale):
+    def loss(scores):
+        return jnp.square(rx.through_solver(argmax)(scores) - np.eye(10, dtype="f4")[3]).sum()
+
+    def descend(_, scores):
+        return scores - 0.1 * scale**2 * jax.vmap(jax.grad(loss))(scores)
+
+    learned = lax.fori_loop(0, 60, descend, scale * oracles.normal(0, 200, 10))
+    assert np.mean(learned.argmax(axis=1) == 3) > 0.95
+
+
+def test_the_default_gradient_ignores_padding_and_offsets():
+    run = jax.jit(lambda s, g: with_gradient(rx.through_solver(argmax), s, g)[1])
+    for real in [-1, -1.125], [0, 0], [3, 0]:
+        for cotangent in np.float32([[1, 0, 0, 0], [5, 1, -20, 3], [0, 1, -1, -1]]):
+            expected = run(np.float32([*real, -np.inf, -np.inf]), cotangent)
+            assert (expected[0] > 0.1) == (cotangent[0] > cotangent[1])
+            for fill in -1e6, -1e9, np.finfo(np.float32).min:
+                assert_close(run(np.float32([*real, fill, fill]), cotangent), expected, 1e-4)
+            for offset in -(2.0**20), 100, 2.0**20:
+                assert_close(
+                    run(np.float32([*real, -np.inf, -np.inf]) + offset, cotangent), expected
+                )
+
+
+def test_the_default_shift_grows_until_the_solution_changes():
+    positive = rx.through_solver(lambda scores: scores > 0)
+    gradient = with_gradient(positive, np.float32([-100, -100.01]), np.float32([-1, 1]))[1]
+    assert -1 / 100 < gradient[0] < -1 / 400 and gradient[1] == 0
+
+
+def test_an_offset_changes_samples_only_if_it_changes_the_solution():
+    @jax.jit
+    def samples(scores, may_choose_none):
+        def solve(scores):
+            return jnp.where(may_choose_none & (scores < 0), 0, argmax(scores))
+
+        fn = rx.through_solver(solve, method="imle", temperature=4.0)
+        return jax.vmap(lambda key: fn(scores, key=key))(jax.random.split(KEY, 2000))
+
+    scores = np.float32([0, -8, 0])
+    expected = samples(scores, False)
+    assert_follows(expected.sum(axis=0), oracles.softmax(scores / 4))
+    assert_close(samples(scores + 2.0**26, True), expected, 0)
+    assert not np.any(samples(scores - 2.0**26, True))
+
+
+def test_scores_may_be_a_pytree():
+    def as_tree(x):
+        return {"nodes": x[:4].astype(jnp.bfloat16), "edges": x[4:].reshape(2, 4)}
+
+    def solve(tree):
+        return as_tree(by_loop(jnp.concatenate([tree["nodes"], tree["edges"].ravel()])))
+
+    scores, cotangent = (np.float32(jnp.bfloat16(x)) for x in (SCORES, COTANGENT))
+    run = jax.jit(lambda *args: with_gradient(rx.through_solver(solve), *map(as_tree, args)))
+    value, gradient = run(scores, cotangent)
+    assert value["nodes"].dtype == gradient["nodes"].dtype == jnp.bfloat16
+    assert all(leaf.any() for leaf in gradient.values())
+    assert_close((value, gradient), tuple(map(as_tree, blackbox(scores, cotangent))), 1e-2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_only_the_scores_may_be_differentiated(wrap):
+    def as_argument(scores, bonus):
+        return rx.through_solver(lambda s, b: argmax(s + b))(scores, bonus) @ COTANGENT
+
+    def closed_over(scores, bonus):
+        return rx.through_solver(lambda s: argmax(s + bonus))(scores) @ COTANGENT
+
+    for loss in as_argument, closed_over:
+        with pytest.raises(TypeError, match="Put it among the scores"):
+            jax.grad(wrap(loss), (0, 1))(SCORES, SCORES)
+    assert jax.grad(wrap(lambda s: closed_over(s, lax.stop_gradient(s))))(SCORES).any()
 
 
 @pytest.mark.optimised
@@ -135,6 +234,8 @@ def test_shared_scores_under_shard_map_scan_and_checkpoint(method):
         (lambda: rx.through_solver(by_loop, step=0), "step must be one positive"),
         (lambda: rx.through_solver(by_loop, method="imle")(SCORES), "needs a key"),
         (lambda: rx.through_solver(jnp.argmax)(SCORES), r"scores' shape \(12,\)"),
+        (lambda: rx.through_solver(lambda s: s[0])((SCORES, SCORES)), "scores' structure"),
+        (lambda: rx.through_solver(by_loop)({}), "scores must be an array"),
         (lambda: jax.jacfwd(rx.through_solver(by_loop))(SCORES), "custom_vjp"),
     ],
 )
