@@ -8,9 +8,11 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks, rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.temperature import Temperature
 from jax_relax._core.two_floats import exactly
-from jax_relax._elementwise.decision import decide, draws_sample
-from jax_relax._methods.protocol import Method
+from jax_relax._elementwise.decision import decide
+from jax_relax._elementwise.fitting import fit_to_array
+from jax_relax._methods.protocol import Method, draws_sample
 from jax_relax._selection.options import Options, logits_spec
 
 
@@ -19,7 +21,7 @@ def greater(
     b: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -29,7 +31,7 @@ def greater(
 
     The value is that of `jnp.greater`, at ties and infinities too, unless the method samples.
     Integers of any size are compared and subtracted exactly. The temperature is in the units of
-    `a` and `b`: the gradient reaches a few temperatures from a tie.
+    `a` and `b`, and the gradient reaches a few temperatures from a tie; `"auto"` fits it to them.
 
     Args:
         a: Real numbers of any shape.
@@ -61,7 +63,7 @@ def greater_equal(
     b: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -84,7 +86,7 @@ def less(
     b: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -107,7 +109,7 @@ def less_equal(
     b: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -129,7 +131,7 @@ def sign(
     x: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -221,6 +223,7 @@ def difference(a: Array, b: Array) -> Array:
 def exceeds(a: Array, b: Array, options: Options, *, or_equal: bool) -> Array:
     """`a > b` or `a >= b` for `comparable` operands, in the working dtype."""
     gaps = difference(a, b)
+    options = fit_to_array(options, gaps, sizes=a)
     # The difference of two tiny floats may underflow to 0.
     if a.dtype == b.dtype:
         left, right = lax.broadcast_to_rank(a, gaps.ndim), lax.broadcast_to_rank(b, gaps.ndim)

@@ -12,9 +12,9 @@ from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import is_positive, working_dtype
 from jax_relax._core.logits import nan_where
 from jax_relax._elementwise.curves import CURVES, SIGMOID, Curve
+from jax_relax._elementwise.fitting import fit_to_array
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.gumbel import Gumbel
-from jax_relax._methods.protocol import Method
 from jax_relax._methods.reinmax import ReinMax
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
@@ -26,6 +26,10 @@ def decide(logits: Array, options: Options) -> Array:
     if options.where is not None:
         keep = lax.broadcast_to_rank(options.where.astype(bool), logits.ndim)
         logits = rules.select(keep, logits, -jnp.inf)
+        if jnp.issubdtype(options.where.dtype, jnp.signedinteger):
+            # An additive mask, which could not be refused while it was traced.
+            logits += nan_where(lax.broadcast_to_rank(options.where < 0, logits.ndim), logits.dtype)
+    options = fit_to_array(options, logits)
     method = options.method
     if type(method) is Gumbel and type(method.base) in CURVES:
         logits, method = logits + logistic_noise(options.key, logits), method.base
@@ -36,15 +40,9 @@ def decide(logits: Array, options: Options) -> Array:
         curve, on = SIGMOID, logits + logistic_noise(options.key, logits) > 0
     else:
         return _as_two_classes(logits, options)
-    temperature = lax.broadcast_to_rank(options.temperature.astype(logits.dtype), logits.ndim)
+    temperature = lax.broadcast_to_rank(jnp.asarray(options.temperature, logits.dtype), logits.ndim)
     registered = rules.register(rules.protected(rule), forward_mode=options.forward_mode)
     return registered(curve, logits, temperature, on if options.hard else None)
-
-
-def draws_sample(method: Method) -> bool:
-    """Whether the hard choice can be other than the larger logit."""
-    kind = type(method)
-    return kind.logit_noise is not Method.logit_noise or kind.choose is not Method.choose
 
 
 def logistic_noise(key: Array | None, like: Array) -> Array:

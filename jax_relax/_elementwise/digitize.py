@@ -11,11 +11,15 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks, rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_scan3
-from jax_relax._elementwise.comparisons import comparable, exceeds, masked
+from jax_relax._core.temperature import Auto, Temperature, is_ordinary
+from jax_relax._elementwise.comparisons import comparable, difference, exceeds, masked
+from jax_relax._elementwise.fitting import fit_to_array
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec
 
 _COMPARISONS_AT_ONCE = 2**22
+# A bin this wide, and far wider than the entries, ends at an edge that stands for infinity.
+_UNBOUNDED = 1e8
 
 
 def digitize(
@@ -24,7 +28,7 @@ def digitize(
     right: bool = False,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -41,7 +45,8 @@ def digitize(
             edges sorted in the direction in which most neighbours run.
         right: If True, an entry on an edge belongs to the bin of the smaller numbers.
         method: As in `gate`.
-        temperature: As in `gate`; in the units of `x`, so choose it near the width of a bin.
+        temperature: As in `gate`, in the units of `x`. `"auto"` fits it to each entry's distance
+            from its nearest edge, but to no less than half the narrowest bin.
         where: As in `gate`. A masked entry is 0.
         hard: If False, return the sum of the relaxations.
         key: As in `gate`.
@@ -78,9 +83,26 @@ def _check_edges(given: ArrayLike) -> Array:
 def _digitize(x: Array, edges: Array, options: Options, *, right: bool) -> Array:
     # Widened once, so that the cotangents from every chunk add up in float32.
     x, edges = comparable(x, edges)
+    if isinstance(options.temperature, Auto) and edges.size:
+        options = _fit_to_bins(options, x, jnp.sort(edges))
     below = _edges_below(x, edges, options, or_equal=not right)
     descends = jnp.sum(edges[1:] < edges[:-1]) > jnp.sum(edges[1:] > edges[:-1])
     return jnp.where(descends, masked(edges.size - below, options), below)
+
+
+def _fit_to_bins(options: Options, x: Array, edges: Array) -> Options:
+    """For ascending edges. The lower bound is for entries that lie on them."""
+    dtype = x.dtype if x.dtype == edges.dtype else checks.working_dtype(x.dtype, edges.dtype)
+    with without_scan3():
+        above = jnp.searchsorted(*lax.stop_gradient((edges.astype(dtype), x.astype(dtype))))
+    left, right = (difference(x, edges.take(i, mode="clip")) for i in (above - 1, above))
+    nearest = jnp.where(jnp.abs(left) < jnp.abs(right), left, right)
+    widths = difference(edges[1:], edges[:-1])
+    size = jnp.abs(x.astype(nearest.dtype))
+    widest = jnp.maximum(_UNBOUNDED, 1e3 * size.max(where=is_ordinary(size), initial=0))
+    narrowest = jnp.where(widths > 0, widths, jnp.inf).astype(size.dtype).min(initial=jnp.inf)
+    least = jnp.where(narrowest < widest, narrowest / 2, 0)
+    return fit_to_array(options, nearest, sizes=x, least=least)
 
 
 def _edges_below(x: Array, edges: Array, options: Options, *, or_equal: bool) -> Array:

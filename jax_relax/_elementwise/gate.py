@@ -5,6 +5,7 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.checks import check_real, result_dtype
 from jax_relax._core.compiled import compiled
+from jax_relax._core.temperature import Temperature
 from jax_relax._elementwise.decision import decide
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec
@@ -14,7 +15,7 @@ def gate(
     logits: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -32,7 +33,8 @@ def gate(
     Args:
         logits: Log-odds of any shape; not probabilities.
         method: As in `one_hot`.
-        temperature: As in `one_hot`, but it may differ from entry to entry.
+        temperature: As in `one_hot`, but it may differ from entry to entry. `"auto"` fits one to
+            the whole array: 1.25 times the mean size of the unmasked logits.
         where: A boolean or 0/1 integer mask that broadcasts to the logits. A masked entry is 0.
         hard: If False, return the relaxation.
         key: As in `one_hot`.

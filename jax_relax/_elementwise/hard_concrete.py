@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_relax._core import checks
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
+from jax_relax._core.temperature import Auto
 from jax_relax._elementwise.decision import decide
 from jax_relax._elementwise.gate import gate
 from jax_relax._selection.options import Options, logits_spec
@@ -37,7 +38,7 @@ def hard_concrete(
     Args:
         key: A PRNG key.
         logits: One for each gate, in any shape.
-        temperature: As in `gate`.
+        temperature: As in `gate`, but a number: it sets how often a gate is exactly 0 or 1.
         stretch: Two Python numbers, one below 0 and one above 1.
         forward_mode: As in `one_hot`.
 
@@ -50,6 +51,7 @@ def hard_concrete(
         [0. 1.]
     """
     logits, key = checks.check_real("logits", logits), checks.check_key(key, "hard_concrete")
+    _refuse_auto(temperature)
     options = Options.per_entry(
         logits.shape, "gumbel_softmax", temperature, None, False, key, forward_mode
     )
@@ -78,6 +80,7 @@ def hard_concrete_l0(
         0.832
     """
     logits = checks.check_real("logits", logits)
+    _refuse_auto(temperature)
     options = Options.per_entry(logits.shape, "softmax", temperature, None, False, None, True)
     return _probability_open(logits, options.temperature, stretch=check_stretch(stretch))
 
@@ -86,6 +89,14 @@ def noise_free_gates(logits: Array, *, stretch: Stretch, forward_mode: bool) -> 
     """The paper's gates for evaluation, which have neither noise nor a temperature."""
     options = Options.per_entry(logits.shape, "softmax", 1.0, None, False, None, forward_mode)
     return _stretched(logits, options, stretch=check_stretch(stretch))
+
+
+def _refuse_auto(temperature: Any) -> None:
+    if isinstance(temperature, str | Auto):
+        raise ValueError(
+            "A hard concrete gate's temperature is part of its distribution, so it cannot be "
+            f"'auto'. Pass a positive number, such as the default of 2 / 3; got {temperature!r}."
+        )
 
 
 def check_stretch(stretch: Any) -> Stretch:

@@ -1,5 +1,6 @@
 """The best one-to-one assignment of rows to columns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,10 +15,12 @@ from jax_relax._core.checks import check_real, is_float, is_positive, result_dty
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.temperature import Auto, Temperature
 from jax_relax._core.two_floats import TwoFloats, exactly
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
 from jax_relax._order.assignment import best_assignment
+from jax_relax._order.match_temperature import for_matching
 from jax_relax._order.sinkhorn import EASY_REACH, Start, sinkhorn
 from jax_relax._selection.options import Options, logits_spec
 
@@ -29,7 +32,7 @@ def match(
     scores: ArrayLike,
     *,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -49,7 +52,8 @@ def match(
     Args:
         scores: `[..., N, M]`; for costs, negate them. An unmasked NaN makes its matrix NaN.
         method: `"softmax"`, or `"gumbel_softmax"` to add Gumbel noise to every score.
-        temperature: As in `one_hot`, with at most one value for each matrix.
+        temperature: As in `one_hot`, with at most one value for each matrix. `"auto"` fits one to
+            each.
         where: A mask that broadcasts to the scores. False, like a score of `-inf`, forbids a pair.
             Fully masked rows and columns are padding. If the shorter side of the rest cannot all
             be matched, the matrix is NaN.
@@ -92,9 +96,7 @@ class _Problem(NamedTuple):
 
 @compiled(logits_spec)
 def _match(scores: Array, options: Options) -> Array:
-    logits = options.logits(scores)
-    masked = options.axes.split(logits.masked)
-    temperature = jnp.broadcast_to(logits.temperature[..., 0], scores.shape[:-2])
+    masked, temperature = _masked_with_temperature(scores, options)
     invalid = jnp.isnan(masked).any(axis=(-2, -1)) | ~is_positive(temperature)
     # A NaN would keep the solvers' loops from ending.
     masked = jnp.where(invalid[..., None, None], -jnp.inf, masked)
@@ -118,6 +120,16 @@ def _match(scores: Array, options: Options) -> Array:
     result = each(problem, jnp.where(invalid, 1, temperature))
     result += nan_where(invalid[..., None, None], result.dtype)
     return (result.mT if is_tall else result).astype(result_dtype(scores))
+
+
+def _masked_with_temperature(scores: Array, options: Options) -> tuple[Array, Array]:
+    """The scores with `-inf` where masked, and a temperature for each matrix, NaN if invalid."""
+    is_auto = isinstance(options.temperature, Auto)
+    given = dataclasses.replace(options, temperature=jnp.ones(())) if is_auto else options
+    logits = given.logits(scores)
+    masked = options.axes.split(logits.masked)
+    temperature = jnp.broadcast_to(logits.temperature[..., 0], scores.shape[:-2])
+    return masked, temperature * options.fitted(for_matching, masked) if is_auto else temperature
 
 
 def _match_one(problem: _Problem, temperature: Array, *, hard: bool, forward_mode: bool) -> Array:

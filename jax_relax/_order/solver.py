@@ -119,6 +119,11 @@ def _check_method(method: Any, hard: bool) -> str | Perturbed:
 
 
 def _check_scale(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError(
+            f"through_solver's {name} must be a number, got {value!r}. The default method, "
+            "'blackbox', has no temperature, and fits its step to the scores."
+        )
     known = checks.concrete(name, value)
     if np.ndim(value) or (known is not None and not checks.is_positive(known)):
         raise ValueError(f"{name} must be one positive, finite number, got {value}.")

@@ -31,8 +31,8 @@ def unflattened(vector: Array, like: PyTree) -> PyTree:
     """The reverse of `flattened`, but for the dtypes."""
     leaves, structure = jax.tree.flatten(like)
     parts = lax.split(vector, [math.prod(leaf.shape) for leaf in leaves])
-    return structure.unflatten(
-        part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
     )
 
 

@@ -16,6 +16,7 @@ from jax_relax._core.checks import check_scores, is_inexact
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_closure
 from jax_relax._core.spared import spare_if
+from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.gather import gather_checked
@@ -30,7 +31,7 @@ def switch(
     branches: Sequence[Callable[..., PyTree]],
     *operands: Any,
     method: str | Method = "softmax",
-    temperature: ArrayLike = 1.0,
+    temperature: Temperature = 1.0,
     where: ArrayLike | None = None,
     hard: bool = True,
     key: Array | None = None,
@@ -161,7 +162,7 @@ def _has_finite_slope(call: Callable[[], PyTree]) -> Array:
 
     def with_floats(floats: list[Array | None]) -> PyTree:
         merged = (x if new is None else new for x, new in zip(leaves, floats, strict=True))
-        return structure.unflatten(merged)()
+        return jax.tree.unflatten(structure, merged)()
 
     floats = [x if is_inexact(x) else None for x in leaves]
     tangents = jax.jvp(with_floats, (floats,), (jax.tree.map(jnp.zeros_like, floats),))[1]

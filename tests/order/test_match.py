@@ -166,6 +166,50 @@ def test_the_assignment_is_exact_at_any_scale_and_for_large_integers():
     assert_close(rx.match(small % 7 + offsets, hard=False), rx.match(small % 7, hard=False))
 
 
+@pytest.mark.parametrize("shape", [(4, 4), (3, 5)])
+def test_auto_ignores_units_and_padding_and_treats_both_sides_alike(shape):
+    @jax.jit
+    def probe(scores, cotangent):
+        def of(hard):
+            value, pullback = jax.vjp(lambda s: rx.match(s, temperature="auto", hard=hard), scores)
+            return value, *pullback(cotangent)
+
+        return jnp.stack([*of(False), *of(True)])
+
+    def padded(x, fill):
+        return np.pad(x, [(0, 6 - size) for size in shape], constant_values=fill)
+
+    scores, cotangent = oracles.normal(0, *shape), padded(oracles.normal(1, *shape), 0)
+    real = np.s_[:, : shape[0], : shape[1]]
+    expected = probe(padded(scores, -np.inf), cotangent)[real]
+    assert 0.3 < expected[0].max() < 0.97 and np.abs(expected[3]).max() > 0.05
+    assert_close(probe(padded(scores, -1e9), cotangent)[real], expected, 1e-4)
+    assert_close(probe(padded(scores, -np.inf).T, cotangent.T).mT[real], expected, 1e-4)
+    for scale in 1e-10, 1e10:
+        found = probe(padded(scale * (scores + 5), -np.inf), cotangent)[real]
+        assert_close(found * np.float32([1, scale, 1, scale])[:, None, None], expected, 1e-4)
+    if shape[0] == shape[1]:
+        offsets = 20 * (oracles.normal(2, 4, 1) + oracles.normal(3, 1, 4))
+        assert_close(probe(padded(scores + offsets, -np.inf), cotangent)[real], expected, 1e-4)
+    for degenerate in 0 * scores, 0 * scores + scores[0], scores[:, :1] + scores[0]:
+        found = probe(padded(degenerate, -np.inf), cotangent)[real]
+        assert np.abs(found).max() < 10 and np.abs(found[3]).max() > 0.01
+    assert not probe(np.full((6, 6), -np.inf, "f4"), cotangent).any()
+
+
+def test_auto_is_the_rule_of_a_choice_for_one_row_and_has_the_true_derivative(float64):
+    soft = jax.jit(lambda scores: rx.match(scores, temperature="auto", hard=False))
+    scores = np.float64(oracles.normal(0, 3, 3, 3))
+    scores[0, 1:], scores[1, :, 2] = -np.inf, -np.inf
+    row = scores[0, :1]
+    fitted = (1 / 4 + 1 / 2) * np.sum(row.max() - row) / 2
+    assert_close(soft(scores)[0, :1], by_sweeps(row / fitted))
+    along, cotangent = np.float64(oracles.normal(1, 2, 3, 3, 3))
+    change = (soft(scores + 1e-5 * along) - soft(scores - 1e-5 * along)) / 2e-5
+    gradient = jax.vjp(soft, scores)[1](cotangent)[0]
+    assert_close((gradient * along).sum(axis=(1, 2)), (change * cotangent).sum(axis=(1, 2)), 1e-6)
+
+
 def test_a_scaling_that_does_not_converge_is_nan(monkeypatch):
     monkeypatch.setattr(sinkhorn, "_MAX_STEPS", 0)
     match._match.clear_cache()

@@ -231,6 +231,7 @@ def test_shared_scores_under_shard_map_scan_and_checkpoint(method):
         (lambda: rx.through_solver(SCORES), "solve must be a function"),
         (lambda: rx.through_solver(by_loop, method="softmax"), "method must be 'blackbox'"),
         (lambda: rx.through_solver(by_loop, hard=False), "no soft value"),
+        (lambda: rx.through_solver(by_loop, temperature="auto"), "must be a number, got 'auto'"),
         (lambda: rx.through_solver(by_loop, step=0), "step must be one positive"),
         (lambda: rx.through_solver(by_loop, method="imle")(SCORES), "needs a key"),
         (lambda: rx.through_solver(jnp.argmax)(SCORES), r"scores' shape \(12,\)"),

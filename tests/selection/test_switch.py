@@ -94,6 +94,17 @@ def test_a_masked_branch_may_be_nan(hard, forward_mode):
         assert_close(slopes(x, np.float32([9, 1, -np.inf])), (np.cos(x), np.zeros(3)))
 
 
+@pytest.mark.parametrize("hard", [False, True])
+def test_an_auto_temperature_ignores_the_units_of_the_logits(hard):
+    def run(logits, scale):
+        branches = [jnp.sin, jnp.cos, jnp.exp]
+        return rx.switch(scale * logits, branches, 1.0, temperature="auto", hard=hard)
+
+    probe = jax.jit(jax.value_and_grad(run))
+    assert np.abs(probe(LOGITS, 1e6)[1]).max() > 0.01
+    assert_close(probe(LOGITS, 1e6), probe(LOGITS, 1e-6))
+
+
 def test_soft_branches_may_change_state():
     norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     rx.switch(LOGITS[:2], [lambda norm: norm(X[None]), lambda _: X[None]], norm, hard=False)
