@@ -24,6 +24,11 @@ def above_zero(temperature: Any) -> ArrayLike:
     return jnp.where(_has_run_out(wide), _COLDEST, wide)
 
 
+def as_annealed(temperature: ArrayLike) -> ArrayLike:
+    """An array may be a schedule's value, and so may be 0. A plain number must be positive."""
+    return above_zero(temperature) if isinstance(unboxed(temperature), Array) else temperature
+
+
 def held_at_zero(scores: ArrayLike, temperature: Any, dtype: DTypeLike | None = None) -> ArrayLike:
     """`scores`, with no gradient once the temperature is 0 to `dtype`, by default their own.
 

@@ -15,8 +15,8 @@ from jax_relax._elementwise.hard_concrete import (
     hard_concrete_l0,
     noise_free_gates,
 )
+from jax_relax._layers.annealing import as_annealed
 from jax_relax._layers.noisy import Noisy
-from jax_relax._layers.relaxed import at_step
 from jax_relax._layers.tokens import check_features
 
 default_logits_init = jax.nn.initializers.zeros
@@ -35,7 +35,7 @@ class Pruning(Noisy):
 
     def expected_l0(self) -> Array:
         """The expected number of open gates in training: a scalar to add to the loss."""
-        logits, temperature = self._wide_logits(), at_step(self.temperature, None)
+        logits, temperature = self._wide_logits(), as_annealed(self.temperature)
         return hard_concrete_l0(logits, temperature=temperature, stretch=self.stretch).sum()
 
     def _check(self) -> None:
@@ -58,10 +58,7 @@ class Pruning(Noisy):
         if checks.check_flag("deterministic", self._is_deterministic(deterministic)):
             gates = noise_free_gates(logits, **options)
         else:
-            key, temperature = (
-                self._draw_key(key_source),
-                at_step(self.temperature, None),
-            )
+            key, temperature = self._draw_key(key_source), as_annealed(self.temperature)
             gates = hard_concrete(key, logits, temperature=temperature, **options)
         # In float32 at least, since a gate's cotangent is a sum over the batch.
         dtype = checks.working_dtype(inputs.dtype, gates.dtype)

@@ -3,21 +3,21 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_flag, unboxed
+from jax_relax._core.checks import check_flag
+from jax_relax._core.temperature import Temperature
 from jax_relax._layers import learned
-from jax_relax._layers.annealing import above_zero
+from jax_relax._layers.annealing import above_zero, as_annealed
 from jax_relax._layers.noisy import Noisy
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._methods.reinmax import ReinMax
 
 Schedule = Callable[[Any], Any]
-Temperature = ArrayLike | Literal["auto"]
 
 
 class CallOptions(TypedDict):
@@ -128,9 +128,9 @@ def noise_free(method: Method) -> Method:
 
 
 def at_step(temperature: Temperature | Schedule, step: ArrayLike | None) -> Temperature:
-    """The temperature at `step`. A schedule may reach 0, and so may an array, as its value."""
+    """The temperature at `step`. A schedule may reach 0."""
     if not callable(temperature):
-        return above_zero(temperature) if isinstance(unboxed(temperature), Array) else temperature
+        return temperature if isinstance(temperature, str) else as_annealed(temperature)
     if step is None:
         raise ValueError(
             "temperature is a schedule, but the call has no step. Pass step=, or a number as "

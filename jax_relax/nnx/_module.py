@@ -79,7 +79,7 @@ class RelaxedModule(Stream, Relaxed, nnx.Module):
             setattr(self, name, nnx.Param(value))
         # A starting value would go stale, and as an array it would enter every checkpoint.
         if self.learn_temperature:
-            self.temperature = nnx.static(None)  # type: ignore[assignment]
+            self.temperature = nnx.static(None)  # type: ignore[arg-type]
         if self.learn_alpha:
             self.method = nnx.static(with_alpha(as_method(self.method), None))
 

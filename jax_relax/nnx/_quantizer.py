@@ -40,6 +40,9 @@ class VectorQuantizer(Quantizer, RelaxedModule):
     Args:
         num_codes: The number of rows in the codebook.
         features: The width of each row, and of the inputs.
+        temperature: In the units of a squared distance. None means `"auto"`, or a start of 1 if it
+            is learned. With `m` codes beside an input's nearest, `"auto"` is `1/8 + 1/m` times the
+            mean of what they add to its squared distance.
         copy_gradient: Use the paper's rule in place of the relaxation: the inputs receive the
             gradient of the result unchanged, and only the auxiliary loss trains the codebook.
             `method` then decides only whether the code is the nearest or a sample.
@@ -54,7 +57,8 @@ class VectorQuantizer(Quantizer, RelaxedModule):
         dtype: The inputs and the codebook are cast to it. By default neither is, and the result
             has the dtype of the inputs.
         precision: As in `lookup`.
-        codebook_init: The initialiser of the codebook, `[num_codes, features]`.
+        codebook_init: The initialiser of the codebook, `[num_codes, features]`. To start from
+            data, pass `jax_relax.kmeans_init(inputs)`.
         codebook_metadata: For the variable `codebook` or `code_sums`, as in `nnx.Linear`.
         param_dtype: The dtype of `codebook`. Moving averages are float32 at least.
         rngs: Initialises the codebook, and supplies the stream for any noise.

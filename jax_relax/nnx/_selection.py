@@ -23,8 +23,9 @@ class OneHot(RelaxedModule):
 
     Args:
         method: A `Method` or its name, as in `one_hot`.
-        temperature: A positive constant, or an optax schedule that is read at the call's `step`.
-            When learned, the starting value, whose shape the parameter takes.
+        temperature: A positive constant, `"auto"`, or an optax schedule that is read at the call's
+            `step` and may reach 0. When learned, the starting value, whose shape the parameter
+            takes.
         hard: If False, the value is relaxed too.
         learn_temperature: Learn `T = min_temperature + softplus(raw_temperature)`.
         min_temperature: The floor of a learned temperature.

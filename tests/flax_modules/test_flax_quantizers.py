@@ -82,7 +82,7 @@ def dense_stages(codebooks, x):
 
 
 def test_residual_quantiser_is_relaxed_through_every_stage():
-    layer = build("nnx", "ResidualQuantizer", **SIZES["ResidualQuantizer"])
+    layer = build("nnx", "ResidualQuantizer", **SIZES["ResidualQuantizer"], temperature=1.0)
     assert_close(
         with_gradients(lambda c, x: apply(layer, {"codebook": c}, x), CODEBOOKS, TOKENS),
         with_gradients(dense_stages, CODEBOOKS, TOKENS),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax_relax._core.checks import check_count, check_flag, concrete, working_dt
 from jax_relax._core.compiled import compiled
 from jax_relax._core.products import check_precision
 from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.temperature import Auto, Temperature
 from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.quantizers.averages import Averages, update
 from jax_relax._layers.quantizers.codes import (
@@ -25,7 +26,7 @@ from jax_relax._layers.quantizers.codes import (
     perplexity,
 )
 from jax_relax._layers.quantizers.gradients import with_copied_gradient, with_rotated_gradient
-from jax_relax._layers.relaxed import CallOptions, Relaxed
+from jax_relax._layers.relaxed import CallOptions, Relaxed, Schedule
 from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
 from jax_relax._methods.softmax import Softmax
 from jax_relax._selection.lookup import lookup
@@ -41,6 +42,7 @@ class Quantizer(Relaxed):
     num_codes: int
     features: int
     _: dataclasses.KW_ONLY
+    temperature: Temperature | Schedule | None = None  # type: ignore[assignment]
     copy_gradient: bool = False
     commitment_weight: float = 0.25
     rotation_trick: bool = False
@@ -74,6 +76,11 @@ class Quantizer(Relaxed):
 
     def _codebook_shape(self) -> tuple[int, ...]:
         return self.num_codes, self.features
+
+    def _given_temperature(self) -> Temperature | Schedule:
+        if self.temperature is not None:
+            return self.temperature
+        return 1.0 if self.learn_temperature else "auto"
 
     def _check(self) -> None:
         super()._check()
@@ -191,15 +198,26 @@ def _read(
     """The code vectors, in the dtype of the queries, and their indices."""
     # A temperature has the units of a squared distance, so half precision's range is no guide.
     scored = (held_at_zero(x, options["temperature"], jnp.float32) for x in (queries, codebook))
-    read = functools.partial(
-        lookup, *scored, score="l2", where=keep, precision=precision, **options
-    )
+    keywords: dict[str, Any] = {**options, "score": "l2", "where": keep, "precision": precision}
+    if isinstance(options["temperature"], str) and options["temperature"] == "auto":
+        keywords["temperature"] = _auto(len(codebook))
+    read: Callable[..., Any] = functools.partial(lookup, *scored, **keywords)
     serials = serial_numbers(len(codebook))
     if options["hard"]:
         vectors, chosen = read((codebook, serials))
     else:
         vectors, chosen = read(codebook), read(serials, hard=True)
     return vectors.astype(queries.dtype), chosen - 1
+
+
+def _auto(num_codes: int) -> Auto:
+    """With `m` codes beside the nearest, `1/8 + 1/m` times their mean gap to it.
+
+    A codebook trains better at half of a choice's `1/4`. The `1/m` stays whole, or a sparse map
+    would give two codes no gradient.
+    """
+    others = max(num_codes - 1, 1)
+    return Auto((1 / 8 + 1 / others) / (1 / 4 + 1 / others))
 
 
 def _scalar_specs(*_: Any) -> tuple[PartitionSpec, PartitionSpec]:
