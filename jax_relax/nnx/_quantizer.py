@@ -41,8 +41,8 @@ class VectorQuantizer(Quantizer, RelaxedModule):
         num_codes: The number of rows in the codebook.
         features: The width of each row, and of the inputs.
         temperature: In the units of a squared distance. None means `"auto"`, or a start of 1 if it
-            is learned. With `m` codes beside an input's nearest, `"auto"` is `1/8 + 1/m` times the
-            mean of what they add to its squared distance.
+            is learned. `"auto"` is half of `lookup`'s for softmax, twice it for sparsemax, and
+            the same for the other maps.
         copy_gradient: Use the paper's rule in place of the relaxation: the inputs receive the
             gradient of the result unchanged, and only the auxiliary loss trains the codebook.
             `method` then decides only whether the code is the nearest or a sample.

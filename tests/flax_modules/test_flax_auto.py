@@ -30,6 +30,7 @@ def gradients(layer, codebook, x):
     [
         ("OneHot", rx.one_hot, ()),
         ("Argmax", rx.argmax, ()),
+        ("Gate", rx.gate, ()),
         ("Gather", rx.gather, (CODEBOOK[:4],)),
     ],
 )
@@ -45,7 +46,7 @@ def test_the_quantisers_default_follows_its_formula(api):
     x, codebook = np.float64(INPUTS), np.float64(CODEBOOK)
     distances = np.square(x[:, None] - codebook).sum(axis=-1)
     gaps = distances - distances.min(axis=-1, keepdims=True)
-    weights = np.exp(-gaps / ((1 / 8 + 1 / 15) * gaps.sum(axis=-1, keepdims=True) / 15))
+    weights = np.exp(-gaps / (0.5 * (1 / 4 + 1 / 15) * gaps.sum(axis=-1, keepdims=True) / 15))
     layer = build(api, "VectorQuantizer", num_codes=16, features=4, hard=False)
     output = jax.jit(lambda x: apply(layer, {"codebook": CODEBOOK}, x))(INPUTS)
     assert_close(output.quantized, weights / weights.sum(axis=-1, keepdims=True) @ codebook)
@@ -69,9 +70,11 @@ def test_inputs_far_larger_than_the_codes_keep_their_gradient():
         assert 0.3 < np.abs(found).mean() / np.abs(expected).mean() < 3
 
 
-def test_a_sparse_map_gives_two_codes_a_gradient():
-    layer = rx.linen.VectorQuantizer(2, 4, method="sparsemax")
-    assert np.all(np.abs(gradients(layer, CODEBOOK[:2], INPUTS)[1]).sum(axis=-1) > 0)
+@pytest.mark.parametrize("num_codes", [2, 16])
+@pytest.mark.parametrize("method", ["sparsemax", "entmax15"])
+def test_a_sparse_map_reaches_the_second_code(method, num_codes):
+    layer = rx.linen.VectorQuantizer(num_codes, 4, method=method)
+    assert np.all(np.abs(gradients(layer, CODEBOOK[:num_codes], INPUTS)[1]).sum(axis=-1) > 0)
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)

@@ -29,10 +29,13 @@ from jax_relax._layers.quantizers.gradients import with_copied_gradient, with_ro
 from jax_relax._layers.relaxed import CallOptions, Relaxed, Schedule
 from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
 from jax_relax._methods.softmax import Softmax
+from jax_relax._methods.sparsemax import Sparsemax
 from jax_relax._selection.lookup import lookup
 
 # Rows of about unit length, as in Flax's `Embed`.
 default_codebook_init = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
+# The multiples of `"auto"` at which a codebook trains best: a sparser map needs a longer reach.
+_AUTO_SCALES: dict[type, float] = {Softmax: 0.5, Sparsemax: 2.0}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -200,7 +203,7 @@ def _read(
     scored = (held_at_zero(x, options["temperature"], jnp.float32) for x in (queries, codebook))
     keywords: dict[str, Any] = {**options, "score": "l2", "where": keep, "precision": precision}
     if isinstance(options["temperature"], str) and options["temperature"] == "auto":
-        keywords["temperature"] = _auto(len(codebook))
+        keywords["temperature"] = Auto(_AUTO_SCALES.get(type(options["method"]._after_noise()), 1))
     read: Callable[..., Any] = functools.partial(lookup, *scored, **keywords)
     serials = serial_numbers(len(codebook))
     if options["hard"]:
@@ -208,16 +211,6 @@ def _read(
     else:
         vectors, chosen = read(codebook), read(serials, hard=True)
     return vectors.astype(queries.dtype), chosen - 1
-
-
-def _auto(num_codes: int) -> Auto:
-    """With `m` codes beside the nearest, `1/8 + 1/m` times their mean gap to it.
-
-    A codebook trains better at half of a choice's `1/4`. The `1/m` stays whole, or a sparse map
-    would give two codes no gradient.
-    """
-    others = max(num_codes - 1, 1)
-    return Auto((1 / 8 + 1 / others) / (1 / 4 + 1 / others))
 
 
 def _scalar_specs(*_: Any) -> tuple[PartitionSpec, PartitionSpec]:
