@@ -73,7 +73,7 @@ def test_plain_samples_train_under_expectation():
 
 @pytest.mark.optimised
 def test_orders_matchings_and_paths_train():
-    assert sort_numbers.run("SoftSort matrix")[-1][1] >= 0.45
+    assert sort_numbers.run(rx.permutation_matrix)[-1][1] >= 0.45
     assert match_halves.run("rx.match")[-1][1] >= 0.9
     for method, least in ("imle", 0.4), ("blackbox", 0.5):
         (_, untrained), *_, (_, trained) = shortest_path.run(method, steps=200)
