@@ -126,6 +126,7 @@ def write(version):
     record |= jax.tree.map(lambda x: x.tolist(), results)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "checkpoint", state)
+    (folder / "checkpoint" / "commit_success.txt").unlink()  # It holds only this machine's path.
     (folder / "record.pickle.gz").write_bytes(gzip.compress(pickle.dumps(record)))
 
 
