@@ -9,8 +9,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist lo
 # An environment of its own, since jax-triton holds JAX back. It needs Python 3.12 or later.
 WITH_TRITON := $(MAKE) VENV=.venv-kernels PINS="--constraint constraints-triton.txt"
 
-.PHONY: demo test test-all test-newest test-kernels test-gpu lint docs bench bench-plan constraints
-.PHONY: bench-plan-kernels kernels-without-gpu kernels-on-gpu timings plan
+.PHONY: demo test test-all test-newest test-kernels test-cards test-gpu lint docs constraints
+.PHONY: bench bench-plan bench-plan-kernels kernels-without-gpu cards kernels-on-gpu timings plan
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/pointer_decoder.py
@@ -30,6 +30,12 @@ test-kernels:
 
 kernels-without-gpu: $(VENV)/installed-kernels
 	TRITON_INTERPRET=1 $(PYTEST) tests/kernels $(ARGS)
+
+test-cards:
+	$(WITH_TRITON) cards
+
+cards: $(VENV)/installed-kernels
+	JAX_PLATFORMS=cpu $(PYTEST) tests/cards $(ARGS)
 
 test-gpu:
 	$(WITH_TRITON) kernels-on-gpu

@@ -73,12 +73,17 @@ class Card:
 
     def lower(self, function, *types):
         """`function`, for arguments of these shapes and dtypes, and any shardings."""
-        one_device = jax.NamedSharding(jax.sharding.Mesh(self.devices(), "x"), jax.P())
+        one_device = jax.sharding.SingleDeviceSharding(self.devices()[0])
         placed = jax.tree.map(lambda x: x.update(sharding=x.sharding or one_device), types)
         return jax.jit(function).lower(*placed)
 
-    def compile(self, function, *types):
-        return self.lower(function, *types).compile()
+    def compile(self, function, *types, **options):
+        """The machine code is left unoptimised, which saves time and changes no count."""
+        quickly = {
+            "xla_backend_optimization_level": 0,
+            "xla_gpu_disable_gpuasm_optimizations": True,
+        }
+        return self.lower(function, *types).compile(quickly | options)
 
     @contextlib.contextmanager
     def kernels(self):
