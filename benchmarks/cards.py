@@ -78,12 +78,7 @@ class Card:
         return jax.jit(function).lower(*placed)
 
     def compile(self, function, *types, **options):
-        """The machine code is left unoptimised, which saves time and changes no count."""
-        quickly = {
-            "xla_backend_optimization_level": 0,
-            "xla_gpu_disable_gpuasm_optimizations": True,
-        }
-        return self.lower(function, *types).compile(quickly | options)
+        return self.lower(function, *types).compile(options)
 
     @contextlib.contextmanager
     def kernels(self):

@@ -27,7 +27,7 @@ def cell(function, *inputs, **fixed):
 
     start = time.perf_counter()
     result = jax.eval_shape(function, *inputs, **fixed)
-    compiled = cards.H100.lower(step, inputs, fixed, Type(result.shape, result.dtype)).compile()
+    compiled = cards.H100.compile(step, inputs, fixed, Type(result.shape, result.dtype))
     seconds, counts = time.perf_counter() - start, cards.count(compiled)
     traffic = counts.bytes / (math.prod(inputs[0].shape) * inputs[0].dtype.itemsize)
     memory = compiled.memory_analysis().temp_size_in_bytes / 2**20
