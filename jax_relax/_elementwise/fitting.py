@@ -29,6 +29,9 @@ def fit_to_array(
     keep = True if options.where is None else options.where.astype(bool)
     keep, sizes = (jnp.broadcast_to(x, gaps.shape).ravel() for x in (keep, sizes))
     temperature = options.fitted(_for_threshold, gaps.ravel(), keep, sizes, least)
+    if not options.hard:
+        # A NaN entry's gradient would otherwise reach the rest through their temperature.
+        temperature = jnp.where(jnp.isnan(gaps), lax.stop_gradient(temperature), temperature)
     return dataclasses.replace(options, temperature=temperature)
 
 

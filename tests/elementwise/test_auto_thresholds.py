@@ -37,7 +37,7 @@ def test_a_hard_gate_is_that_at_the_mean_distance(method):
 
 @pytest.mark.parametrize("hard", [False, True])
 @pytest.mark.parametrize("name", STEPS)
-def test_units_masks_and_padding_change_nothing(name, hard):
+def test_units_masks_padding_and_nan_change_nothing_else(name, hard):
     value, gradient = probe(name, X, hard=hard)
     for scale in np.float32([1e-12, 1e12]):
         moved = probe(name, scale * (X + 3), lambda x, s=scale: s * np.float32(x + 3), hard=hard)
@@ -45,7 +45,7 @@ def test_units_masks_and_padding_change_nothing(name, hard):
 
     keep = X < 0.6
     expected = [x[keep] for x in probe(name, np.where(keep, X, np.nan), where=keep, hard=hard)]
-    for fill in np.float32([-np.inf, -1e9, 1e9, np.finfo("f4").min]):
+    for fill in np.float32([np.nan, -np.inf, -1e9, 1e9, np.finfo("f4").min]):
         assert_close([x[keep] for x in probe(name, np.where(keep, X, fill), hard=hard)], expected)
 
 
