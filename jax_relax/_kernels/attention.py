@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import triton
 from jax import Array, lax
+from jax.experimental.pallas import run_state
 
 from jax_relax._core import rules
 from jax_relax._core.logits import nan_where
@@ -136,7 +137,7 @@ def _launch_forward(static: _Static, *arrays: Array) -> tuple[Array, ...]:
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     like_state = jax.ShapeDtypeStruct((*factor.shape[:-1], 3, factor.shape[-1]), jnp.float32)
     (state,) = _run(kernels.find_threshold, static, (like_state,), q, k, lengths, factor)
-    return *_run(kernels.attend, static, (like_q, like_q), q, k, v, lengths, state), state
+    return *_run_and_redo(kernels.attend, static, (like_q, like_q), q, k, v, lengths, state), state
 
 
 def _launch_backward(static: _Static, *arrays: Array) -> tuple[Array, ...]:
@@ -144,8 +145,8 @@ def _launch_backward(static: _Static, *arrays: Array) -> tuple[Array, ...]:
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     per_head = jax.ShapeDtypeStruct(k.shape[:-1] + q.shape[-2:], k.dtype)
     return (
-        *_run(kernels.query_gradient, static, (like_q,), *arrays),
-        *_run(kernels.key_gradients, static, (per_head, per_head), *arrays),
+        *_run_and_redo(kernels.query_gradient, static, (like_q,), *arrays),
+        *_run_and_redo(kernels.key_gradients, static, (per_head, per_head), *arrays),
     )
 
 
@@ -156,13 +157,32 @@ def _with_one_batch(arrays: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(jnp.broadcast_to(x, batch + x.shape[rank:]) for x in arrays)
 
 
+def _run_and_redo(
+    kernel: triton.JITFunction,
+    static: _Static,
+    out_types: tuple[jax.ShapeDtypeStruct, ...],
+    *arrays: Array,
+) -> tuple[Array, ...]:
+    """A fixed scale ignores the peaks, so a second run overwrites the blocks that kept one."""
+    results = _run(kernel, static, out_types, *arrays, REDO=0)
+    if static.fixed_scale is None:
+        return results
+
+    def redo(buffers: tuple[jax.Ref, ...]) -> None:
+        _run(kernel, static._replace(fixed_scale=None), (), *arrays, *buffers, REDO=1)
+
+    # `jax.new_ref` has an effect, which `custom_partitioning` cannot lower.
+    return run_state(redo)(results)
+
+
 def _run(
     kernel: triton.JITFunction,
     static: _Static,
     out_types: tuple[jax.ShapeDtypeStruct, ...],
     q: Array,
     k: Array,
-    *others: Array,
+    *others: Array | jax.Ref,
+    **constants: int,
 ) -> tuple[Array, ...]:
     """One program for each head and block of queries, or of keys."""
     (*batch, queries, key_heads, group, width), keys = q.shape, k.shape[-3]
@@ -184,6 +204,7 @@ def _run(
         SCALE=None if static.fixed_scale is None else static.fixed_scale / (1 + static.square),
         SQUARE=int(static.square),
         CAUSAL=int(static.causal),
+        **constants,
     )
 
 

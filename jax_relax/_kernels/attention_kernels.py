@@ -3,7 +3,11 @@
 Arrays are finite, and `[batch, length, heads, D]` with a length that `BLOCK` divides. Keys at or
 past `Lengths[batch]` are masked. A weight is `density((q.k - peak) * factor - tau)`, and `State`
 holds each query's `tau`, `peak` and `factor`. Given a constant `SCALE`, that is the factor, the
-peak is 0, and the compiler folds both away.
+peak is taken for 0, and the compiler folds both away.
+
+So `find_threshold` adds the peak into tau, but for the rare query whose threshold one float cannot
+hold. The other kernels then run a second time, with no `SCALE`, to `REDO` the blocks of such
+queries. A branch in the first run would cost it registers.
 """
 
 import triton
@@ -15,6 +19,9 @@ BLOCK = tl.constexpr(64)
 # One more Newton step follows the pass that measures this excess, and leaves errors near 1e-4.
 TOLERANCE = tl.constexpr(0.02)
 MAX_PASSES = tl.constexpr(32)
+# The rounding of tau counts once for each unit of slope. Up to this product it costs 1e-4.
+FOLDABLE = tl.constexpr(2048.0)
+PEAKS_PER_LOAD = tl.constexpr(2048)
 
 
 @triton.jit
@@ -55,6 +62,32 @@ def _load_state(
     else:
         peak, factor = tl.zeros_like(tau), tl.full((BLOCK,), SCALE, tl.float32)
     return tau, peak, factor
+
+
+@triton.jit
+def _folded(
+    tau: tl.tensor, peak: tl.tensor, slope: tl.tensor, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same threshold with a peak of 0, for the queries that can afford it."""
+    if SCALE is not None:
+        fits = tl.abs(peak * SCALE) * tl.maximum(slope, 1.0) <= FOLDABLE
+        tau, peak = tl.where(fits, tau + peak * SCALE, tau), tl.where(fits, 0.0, peak)
+    return tau, peak
+
+
+@triton.jit
+def _all_folded(peak: tl.tensor) -> tl.tensor:
+    return tl.max(tl.abs(peak)) == 0
+
+
+@triton.jit
+def _head_is_folded(State: tl.tensor, head: tl.tensor, TQ: tl.constexpr) -> tl.tensor:
+    peaks = State + (3 * head + 1).to(tl.int64) * TQ
+    largest = tl.zeros((PEAKS_PER_LOAD,), tl.float32)
+    for start in range(0, TQ, PEAKS_PER_LOAD):
+        queries = start + tl.arange(0, PEAKS_PER_LOAD)
+        largest = tl.maximum(largest, tl.abs(tl.load(peaks + queries, queries < TQ, 0.0)))
+    return _all_folded(largest)
 
 
 @triton.jit
@@ -128,29 +161,34 @@ def find_threshold(
             maxima = tl.maximum(maxima, _products(q, k, first, start, end, edge, CAUSAL))
     factor = tl.load(_per_query(Factor, head, first, TQ))
     valid = (factor > 0) & (factor < INF)
-    if SCALE is None:
-        peak, factor = tl.where(end > 0, tl.max(maxima, 1), 0.0), tl.where(valid, factor, 1.0)
-        tl.store(_per_query(State, 3 * head + 1, first, TQ), peak)
-        tl.store(_per_query(State, 3 * head + 2, first, TQ), factor)
-    else:
-        peak, factor = tl.zeros_like(factor), tl.full((BLOCK,), SCALE, tl.float32)
+    factor = tl.where(valid, factor, 1.0) if SCALE is None else tl.full((BLOCK,), SCALE, tl.float32)
+    peak = tl.where(end > 0, tl.max(maxima, 1), 0.0)
     maxima = (maxima - peak[:, None]) * factor[:, None]
-    tau = tl.where(end > 0, tl.max(maxima, 1) - 1, 0.0)
+    tau, slope = tl.zeros_like(peak) - 1, tl.zeros_like(peak)
     for _ in range(5):
         weights, slopes = density(maxima - tau[:, None], SQUARE)
-        tau += newton(tl.sum(weights, 1), tl.sum(slopes, 1), SQUARE)
+        slope = tl.sum(slopes, 1)
+        tau += newton(tl.sum(weights, 1), slope, SQUARE)
     excess, passes = 1.0, 0
     while (excess > TOLERANCE) & (passes < MAX_PASSES):
+        level, kept = _folded(tau, peak, slope, SCALE)
         total, slope = tl.zeros_like(tau), tl.zeros_like(tau)
-        for edge in tl.static_range(2):
-            for start in range(clear if edge else 0, end if edge else clear, BLOCK):
+        # The loops are for clear blocks, for the edge, and in place of both if a peak is kept.
+        folded_end = end if SCALE is None else tl.where(_all_folded(kept), end, 0)
+        bounds = 0, tl.minimum(clear, folded_end), folded_end, end
+        for loop in tl.static_range(2 if SCALE is None else 3):
+            origin = kept if SCALE is None or loop == 2 else tl.zeros_like(kept)
+            for start in range(bounds[loop], bounds[loop + 1], BLOCK):
                 k = tl.load(_tile(K, head, start, TK, H, D, GROUP))
-                s = _products(q, k, first, start, end, edge, CAUSAL)
-                weights, slopes = density(_margins(s, tau, peak, factor, 1), SQUARE)
+                s = _products(q, k, first, start, end, loop > 0, CAUSAL)
+                weights, slopes = density(_margins(s, level, origin, factor, 1), SQUARE)
                 total, slope = total + tl.sum(weights, 1), slope + tl.sum(slopes, 1)
         tau += newton(total, slope, SQUARE)
         excess, passes = tl.max(total) - 1, passes + 1
+    tau, peak = _folded(tau, peak, slope, SCALE)
     tl.store(_per_query(State, 3 * head, first, TQ), tl.where(valid, tau, INF))
+    tl.store(_per_query(State, 3 * head + 1, first, TQ), peak)
+    tl.store(_per_query(State, 3 * head + 2, first, TQ), factor)
 
 
 @triton.jit
@@ -170,9 +208,12 @@ def attend(
     SCALE: tl.constexpr,
     SQUARE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    REDO: tl.constexpr,
 ) -> None:
     """The result, and the slope-weighted mean of the values, which the backward pass needs."""
     head, first, clear, end = _extent(Lengths, TQ, H, CAUSAL)
+    if REDO and _all_folded(tl.load(_per_query(State, 3 * head + 1, first, TQ))):
+        return
     q = tl.load(_tile(Q, head, first, TQ, H, D, 1))
     tau, peak, factor = _load_state(State, head, first, TQ, SCALE)
     out, mean = tl.zeros((BLOCK, D), tl.float32), tl.zeros((BLOCK, D), tl.float32)
@@ -185,7 +226,7 @@ def attend(
             weights, slopes = density(_margins(s, tau, peak, factor, 1), SQUARE)
             total, slope = total + tl.sum(weights, 1), slope + tl.sum(slopes, 1)
             out, mean = tl.dot(weights.to(v.dtype), v, out), tl.dot(slopes.to(v.dtype), v, mean)
-    # Without a peak, scores can be too large for a float to hold their threshold.
+    # An infinite tau leaves no weight, and nor does a product that overflows.
     is_sound = ((total > 0.5) & (total < 2)) | ((end == 0) & (tau < INF))
     total = tl.where(is_sound, tl.maximum(total, 1e-30), float("nan"))
     slope = tl.where(is_sound, tl.maximum(slope, 1e-30), float("nan"))
@@ -211,9 +252,12 @@ def query_gradient(
     SCALE: tl.constexpr,
     SQUARE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    REDO: tl.constexpr,
 ) -> None:
     """`G` is the result's cotangent, and `Delta` each query's product of it with the mean."""
     head, first, clear, end = _extent(Lengths, TQ, H, CAUSAL)
+    if REDO and _all_folded(tl.load(_per_query(State, 3 * head + 1, first, TQ))):
+        return
     q = tl.load(_tile(Q, head, first, TQ, H, D, 1))
     g = tl.load(_tile(G, head, first, TQ, H, D, 1))
     tau, peak, factor = _load_state(State, head, first, TQ, SCALE)
@@ -248,9 +292,12 @@ def key_gradients(
     SCALE: tl.constexpr,
     SQUARE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    REDO: tl.constexpr,
 ) -> None:
     """One block of keys against every query of one head. The caller sums the heads of a group."""
     head, first = _own_block(TK)
+    if REDO and _head_is_folded(State, head, TQ):
+        return
     keys = (first + tl.arange(0, BLOCK))[:, None]
     k = tl.load(_tile(K, head, first, TK, H, D, GROUP))
     v = tl.load(_tile(V, head, first, TK, H, D, GROUP))

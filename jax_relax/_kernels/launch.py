@@ -12,14 +12,14 @@ def launch(
     kernel: triton.JITFunction,
     programs: int,
     out_types: tuple[jax.ShapeDtypeStruct, ...],
-    *arrays: Array,
+    *arrays: Array | jax.Ref,
     num_warps: int,
     num_stages: int = 3,
     **constants: Any,
 ) -> tuple[Array, ...]:
     """Runs `kernel(*arrays, *outputs, **constants)` on a grid of one axis.
 
-    The other two axes of a grid end at 65,535.
+    A `Ref` is written in place. The other two axes of a grid end at 65,535.
     """
     return jax_triton.triton_call(
         *arrays,

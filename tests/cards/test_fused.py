@@ -90,7 +90,10 @@ def test_attention_at_8192_tokens(learned):
 
     inputs = *[Type((2, 8192, 8, 64), "bfloat16")] * 3, Type((8, 1, 1), "float32")
     compiled = compile_step(attend, *inputs, key_value_seq_lengths=Type((2,), "int32"))
-    assert len(launches(compiled)) == 4 and cards.count(compiled).waits == 0
+    # With a fixed scale three kernels run again, in place, for any large scores that tie.
+    in_place = len(re.findall("triton_kernel_call.*output_to_operand_aliasing", compiled.as_text()))
+    assert (len(launches(compiled)), in_place) == ((4, 0) if learned else (7, 3))
+    assert cards.count(compiled).waits == 0
     assert compiled.memory_analysis().temp_size_in_bytes <= 128 * 2**20
 
 

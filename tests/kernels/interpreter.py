@@ -14,16 +14,23 @@ LOCK = threading.Lock()
 
 
 def triton_call(*arrays, kernel, out_type, grid, num_warps, num_stages, **constants):
+    """Any `Ref`s come last among the arrays."""
+    refs = [x for x in arrays if isinstance(x, jax.Ref)]
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*refs, *out_type)]
+
     def run(*arrays):
         blanks = [np.full(t.shape, np.nan, t.dtype) for t in out_type]
         with LOCK, np.errstate(all="ignore"):
             buffers = [_with_margins(x) for x in (*arrays, *blanks)]
             kernel[grid](*(_pointer(x[MARGIN:]) for x in buffers), **constants)
-        written = buffers[len(arrays) :]
+        written = buffers[-len(results) :]
         assert all(np.isnan(x[:MARGIN]).all() and np.isnan(x[-MARGIN:]).all() for x in written)
-        return [x[MARGIN:-MARGIN].reshape(t.shape) for x, t in zip(written, out_type, strict=True)]
+        return [x[MARGIN:-MARGIN].reshape(t.shape) for x, t in zip(written, results, strict=True)]
 
-    return tuple(jax.pure_callback(run, list(out_type), *arrays))
+    written = jax.pure_callback(run, results, *(x[...] for x in arrays))
+    for ref, x in zip(refs, written, strict=False):
+        ref[...] = x
+    return tuple(written[len(refs) :])
 
 
 def _with_margins(x):

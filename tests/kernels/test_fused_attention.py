@@ -95,12 +95,29 @@ def test_extreme_temperatures(temperature, method, qkv, tolerance):
     assert all(np.isfinite(x).all() for x in gradients.values())
 
 
-def test_scores_too_large_for_a_fixed_scale_are_nan_and_right_with_a_temperature(qkv):
+def test_a_huge_scale(qkv):
     inputs = qkv((1,))
-    expected, _ = oracles.attention(**inputs, scale=1e9)
-    result = np.float64(attention(scale=1e9)(**inputs))
-    assert np.isnan(result).any() and np.all(np.isnan(result) | (abs(result - expected) < 0.02))
-    assert_close(attention(scale=1e9, temperature=jnp.ones(()))(**inputs), expected, 1e-6)
+    assert_close(attention(scale=1e9)(**inputs), oracles.attention(**inputs, scale=1e9)[0], 1e-6)
+
+
+@each_method
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("offset", [16, -2048])
+def test_large_scores_that_tie(offset, is_causal, method, qkv, tolerance):
+    """Of two heads one has them, and of its three blocks of queries only the last."""
+    inputs = qkv((1,), 150, 200)
+    # These products are exact, and take three values, so that many keys share the weight.
+    inputs["query"][...] = np.sign(inputs["query"]) * (np.arange(16) == 1) / 2
+    inputs["key"][...] = np.round(inputs["key"]).clip(-1, 1)
+    inputs["query"][0, 140:, 1, 0], inputs["key"][..., 0] = offset, 512
+    result, gradients = with_cotangents(attention(method=method, is_causal=is_causal), inputs)
+    seen = oracles.seen_keys(150, 200, is_causal=is_causal)
+    expected, wanted = attention_by_oracle(inputs, alpha=ALPHAS[method], seen=seen)
+    assert_close_in_norm(result[:, 140:], expected[:, 140:], tolerance["entmax15"])
+    # Along the keys' common part, a query's gradient is the rounding of a sum that is zero.
+    for found in gradients, wanted:
+        found["query"] = found["query"][:, 140:, :, 1:]
+    assert_close_in_norm((result, gradients), (expected, wanted), tolerance["entmax15"])
 
 
 def test_a_traced_invalid_temperature_gives_nan(qkv):
@@ -118,6 +135,18 @@ def test_what_padding_holds_changes_nothing(qkv, half):
         padded = {name: inputs[name].copy() for name in ("query", "key", "value")}
         padded["query"][0] = padded["key"][~kept] = padded["value"][~kept] = junk
         assert_close(with_cotangents(function, inputs | padded), expected, 0)
+
+
+@pytest.mark.parametrize(
+    "limits", [{"is_causal": True}, {"key_value_seq_lengths": np.array([70, 66])}], ids=str
+)
+def test_self_attention_whose_padding_holds_nan(limits, qkv, tolerance):
+    inputs, lengths = qkv(keys=70), np.array([0, 66])
+    kept = (np.arange(70) < lengths[:, None])[..., None, None]
+    padded = {name: np.where(kept, x, x.dtype.type(np.nan)) for name, x in inputs.items()}
+    actual = with_cotangents(attention(query_seq_lengths=lengths, **limits), padded)
+    seen = oracles.seen_keys(70, 70, query_seq_lengths=lengths, **limits)
+    assert_close_in_norm(actual, attention_by_oracle(inputs, seen=seen), tolerance["entmax15"])
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
