@@ -3,7 +3,10 @@
 Each expert has a hidden layer of one unit, so it can tell few digits apart and the routing
 matters. With gates of 1 at the two largest logits, found by plain `jnp.argmax`, the router gets no
 gradient and stays random. With a capacity, each expert runs only on the images dispatched to it.
+Training drops the images that find an expert full, and evaluation drops none.
 """
+
+import functools
 
 import common
 import flax.linen as nn
@@ -37,10 +40,10 @@ class Mixture(nn.Module):
     variant: str
 
     @nn.compact
-    def __call__(self, images, expert_mask=None):
+    def __call__(self, images, expert_mask=None, *, training=False):
         """The class logits, and the router's output."""
         router = TopKRouter(NUM_EXPERTS, K, **VARIANTS[self.variant])
-        routing = router(images, expert_mask=expert_mask)
+        routing = router(images, expert_mask=expert_mask, deterministic=not training)
         if self.variant == "jnp.argmax":
             routing = jax.lax.stop_gradient(routing)  # All that two hard argmaxes would give.
         if routing.capacity is not None:
@@ -50,13 +53,13 @@ class Mixture(nn.Module):
 
 
 def run(variant, seed=0, steps=1000):
-    """The curve of held-out accuracy, and the trained model as a function of an expert mask."""
+    """The curve of held-out accuracy, and the trained model as a function of its keywords."""
     training, (images, labels) = common.digits(seed)
     init_key, train_key = jax.random.split(jax.random.key(seed))
     model = Mixture(variant)
 
     def loss(variables, batch, key):
-        logits, routing = model.apply(variables, batch[0])
+        logits, routing = model.apply(variables, batch[0], training=True)
         total = common.cross_entropy(logits, batch[1]) + BALANCE_WEIGHT * routing.loss
         return total if routing.z_loss is None else total + Z_WEIGHT * routing.z_loss
 
@@ -66,7 +69,8 @@ def run(variant, seed=0, steps=1000):
     options = {"steps": steps, "learning_rate": 1e-2, "evaluate": accuracy, "label": variant}
     variables = jax.jit(model.init)(init_key, images)
     variables, curve = common.train(loss, variables, training, train_key, **options)
-    return curve, jax.jit(lambda expert_mask: model.apply(variables, images, expert_mask))
+    trained = functools.partial(model.apply, variables, images)
+    return curve, jax.jit(trained, static_argnames="training")
 
 
 if __name__ == "__main__":
@@ -76,12 +80,12 @@ if __name__ == "__main__":
     for variant in VARIANTS:
         curves[variant], models[variant] = run(variant, args.seed, args.steps)
     _, (_, labels) = common.digits(args.seed)
-    print("Final accuracy, the same without the busiest expert, and the share of slots dropped")
+    print("Final accuracy, the same without the busiest expert, and the slots that training drops")
     for variant, model in models.items():
-        _, routing = model(jnp.ones(NUM_EXPERTS, bool))
+        _, routing = model(training=True)
         chosen = jax.nn.one_hot(routing.indices, NUM_EXPERTS).sum(axis=1)
         counts[variant] = chosen.T @ jax.nn.one_hot(labels, NUM_CLASSES)
-        logits, _ = model(jnp.arange(NUM_EXPERTS) != chosen.sum(axis=0).argmax())
+        logits, _ = model(expert_mask=jnp.arange(NUM_EXPERTS) != chosen.sum(axis=0).argmax())
         without = jnp.mean(logits.argmax(axis=-1) == labels)
         dropped = 0 if routing.dropped is None else routing.dropped
         print(f"{variant:>16}: {curves[variant][-1][1]:6.3f} {without:6.3f} {dropped:6.3f}")
