@@ -69,7 +69,7 @@ def run(variant, seed=0, steps=1000):
     (training, _), (held_out, _) = common.digits(seed)
     model = Autoencoder(variant, nnx.Rngs(seed))
     optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
-    # A relaxation does better without the auxiliary loss.
+    # A relaxation trains the codebook without the auxiliary loss.
     loss_weight = 0.0 if variant.startswith("softmax") else 1.0
     for picks in np.random.default_rng(seed).integers(len(training), size=(steps, BATCH_SIZE)):
         train_step(model, optimizer, training[picks], loss_weight)
