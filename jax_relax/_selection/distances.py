@@ -95,7 +95,8 @@ def _direct(queries: Array, keys: Array, keep: Array | bool) -> Array:
 def _excess(queries: Array, keys: Array, keep: Array | bool) -> Array:
     """Each squared distance less the smallest, where the squares overflow or vanish."""
     halves, tiny = queries / 2 - keys / 2, jnp.finfo(keys.dtype).tiny
-    widths = jnp.max(jnp.abs(halves), axis=-1, initial=0)
+    # Not from `halves`: XLA would store an array that two reductions read, as large as the table.
+    widths = jnp.max(jnp.abs(queries - keys), axis=-1, initial=0) / 2
     unit = jnp.minimum(_least(widths, keep & (widths > 0)), 1 / (4 * tiny))
     squares = jnp.sum(jnp.square(halves / unit[..., None]), axis=-1)
     excess = squares - _least(squares, keep)
