@@ -45,7 +45,8 @@ def quantile(
         temperature: As in `sort`.
         where: A mask that broadcasts to `x`. Masked entries are ignored, and a fully masked row
             gives 0.
-        hard: If False, the value is smoothed too.
+        hard: If False, the value is smoothed too. If True, the gradient for `x` interpolates two
+            rows of the soft `permutation_matrix`: it is never negative, and sums to 1.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
 
@@ -60,6 +61,8 @@ def quantile(
     x, known = checks.check_real("x", x), checks.concrete("q", q)
     if known is not None and not np.all((known >= 0) & (known <= 1)):
         raise ValueError(f"q must be from 0 to 1, got {q}. For percentiles, divide by 100.")
+    if axis is None and x.ndim == 0:
+        x, keepdims = x[None], False
     axis = tuple(range(x.ndim)) if axis is None else axis
     options = Options.check(x.shape, axis, method, temperature, where, hard, key, forward_mode)
     check_orders("quantile", options.method)

@@ -371,3 +371,11 @@ def test_the_soft_median_has_a_symmetric_gradient():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.zeros(3))
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_the_quantiles_of_a_scalar_are_that_scalar(keepdims):
+    x, q = np.float32(3), np.float32([0, 0.3])
+    found = rx.quantile(x, q, keepdims=keepdims)
+    np.testing.assert_array_equal(found, np.float32([3, 3]), strict=True)
+    assert jax.grad(rx.median)(x) == 1
