@@ -107,7 +107,7 @@ SOFTJAX_METHODS = ("neuralsort", "softsort", "fast_soft_sort")
 def order(name, length):
     """Each library relaxes in its own way, and the value of `jnp.sort` is a yardstick."""
     peers = {
-        "ours": Jax(getattr(rx, name)),
+        "ours": Jax(functools.partial(getattr(rx, name), temperature=1.0)),
         "jnp.sort": Jax(jnp.sort, is_compared=False, forward_only=True),
     }
     if "softjax" in INSTALLED:
@@ -119,6 +119,14 @@ def order(name, length):
             )
             peers[f"softjax {method}"] = peer if length <= 1024 else None
     return peers
+
+
+def temperatures(function):
+    """The two give different weights, so only their times are compared."""
+    return {
+        "fixed": Jax(functools.partial(function, temperature=1.0)),
+        "auto": Jax(functools.partial(function, temperature="auto"), is_compared=False),
+    }
 
 
 def gather():

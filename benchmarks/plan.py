@@ -108,7 +108,8 @@ def steps(_):
     quantize = partial(rx.quantize, low=-8, high=7)
     yield "quantize", {"ours": cell(quantize, rows(1024), Type((1024,), "float32"))}
     for function, length in itertools.product((rx.rank, rx.sort), (1024, 2**20)):
-        yield f"{function.__name__}, {length:,} items", {"ours": cell(function, rows(length))}
+        fixed = partial(function, temperature=1.0)
+        yield f"{function.__name__}, {length:,} items", {"ours": cell(fixed, rows(length))}
 
 
 def attention(_):

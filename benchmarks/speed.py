@@ -1,6 +1,7 @@
 """Times jax_relax beside its peers on whichever device JAX has, and prints Markdown tables."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -60,11 +61,11 @@ def quantize(size):
         yield f"{label}, {dtype}", race(peers.quantize(), [x, step], cotangent)
 
 
-def order(size):
+def order(size, entrants=peers.order):
     for name, length in itertools.product(("rank", "sort"), (16, 1024, 2**15, 2**20)):
         # Few rows, since softjax holds a square matrix for each.
         shape = max(1, size // 32 // length), length
-        yield f"{name}, {shape[0]:,} x {length:,}", on_logits(peers.order(name, length), shape)
+        yield f"{name}, {shape[0]:,} x {length:,}", on_logits(entrants(name, length), shape)
 
 
 def gather(size):
@@ -76,11 +77,22 @@ def gather(size):
         yield f"{label}, forward only", race(peers.gather(), inputs, None)
 
 
-def lookup(size):
+def lookup(size, entrants=peers.lookup):
     for hard, (queries, keys) in itertools.product((True, False), [(4096, 4096), (1024, 32_768)]):
         inputs = [normal(seed, (n, 64), 0.5) for seed, n in enumerate((queries, keys, keys))]
         label = f"{'hard' if hard else 'soft'}, {queries:,} queries, {keys:,} keys of width 64"
-        yield label, race(peers.lookup(hard), inputs, inputs[0])
+        yield label, race(entrants(hard), inputs, inputs[0])
+
+
+def auto(size):
+    """What fitting the temperature costs, in the functions that do so by default."""
+
+    def nearest(hard):
+        return peers.temperatures(functools.partial(rx.lookup, score="l2", hard=hard))
+
+    yield from order(size, lambda name, _: peers.temperatures(getattr(rx, name)))
+    for label, row in lookup(size, nearest):
+        yield f"l2 lookup, {label}", row
 
 
 def attention(size):
@@ -127,6 +139,7 @@ SUITES = {
     "order": order,
     "gather": gather,
     "lookup": lookup,
+    "auto": auto,
     "attention": attention,
     "eager": eager,
     "scaling": scaling,
