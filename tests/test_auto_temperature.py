@@ -211,3 +211,14 @@ def test_relax_gives_each_step_the_default_of_its_function():
 def test_any_other_string_is_refused():
     with pytest.raises(ValueError, match="positive number or 'auto', got 'fit'"):
         rx.one_hot(SCORES, temperature="fit")
+
+
+@pytest.mark.parametrize("loss", [rx.sparsemax_loss, rx.entmax_loss])
+def test_the_losses_have_no_temperature(loss):
+    with pytest.raises(TypeError, match="'temperature'"):
+        loss(SCORES[0], 0, temperature="auto")
+
+
+def test_compare_methods_refuses_it_by_name():
+    with pytest.raises(TypeError, match=r"temperatures must be a real number.*'auto'"):
+        rx.compare_methods(jnp.sum, SCORES[0], key=KEY, temperatures=(1, "auto"))

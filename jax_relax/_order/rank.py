@@ -42,7 +42,8 @@ def rank(
         axis: The axis to rank along.
         descending: Give rank 0 to the highest score.
         method: `"softmax"`, or `"gumbel_softmax"` for the ranks in a sampled order.
-        temperature: As in `sort`.
+        temperature: As in `sort`. Under `"auto"` the ranks ignore the scores' scale and offset, so
+            the soft ranks of only two items are constant.
         where: A mask that broadcasts to the scores; True keeps. The rank of a masked item is the
             number of unmasked ones.
         hard: If True, the value is the exact rank, and ties keep their order. Soft ties share.
@@ -55,7 +56,7 @@ def rank(
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx
         >>> scores = jnp.array([50.0, 2.0, 2.0])
-        >>> print(rx.rank(scores), rx.rank(scores, hard=True))
+        >>> print(rx.rank(scores).round(2), rx.rank(scores, hard=True))
         [2.  0.5 0.5] [2. 0. 1.]
     """
     scores = check_real("scores", scores)

@@ -42,10 +42,12 @@ def lookup(
     It equals `gather(values, scores, ...)`, in distribution for the methods that draw noise, with
     `scores = queries @ keys.T` for `"dot"` and `-|query - key|^2` for `"l2"`. Both passes work
     through the queries a chunk at a time. Queries, keys, values and temperature all receive
-    gradients.
+    gradients. A `vmap` over the queries is taken in chunks too, unless a `jit` lies between, or a
+    `grad` with `forward_mode=True`.
 
-    `"l2"` is as exact as distances computed directly. It takes a matrix product, and computes them
-    directly only for the queries whose choice or weights its rounding could change.
+    `"l2"` is as exact as distances computed directly, and finds the nearest key even where their
+    squares overflow or vanish. It takes a matrix product, and computes them directly only for the
+    queries whose choice or weights its rounding could change.
 
     Rabe and Staats (2021),
     [Self-attention Does Not Need O(n^2) Memory](https://arxiv.org/abs/2112.05682).

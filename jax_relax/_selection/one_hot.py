@@ -38,7 +38,9 @@ def one_hot(
             `"gumbel_softmax"`, `"categorical"`, `"reinmax"`, `"gumbel_rao"` and `"perturbed"`.
         temperature: Positive. It shapes the relaxation, never the hard value. It may be traced
             or learned, and an array that broadcasts to the logits with size 1 on the class axis.
-            For scores in units of their own, `"auto"` fits one to each row.
+            For scores in units of their own, `"auto"` fits one to each row: `1/4 + 1/m` times
+            the mean gap from the best class to the `m` others, and at least 1 for a method that
+            samples. Only a soft result is differentiated through that fit.
         where: A boolean or 0/1 integer mask that broadcasts to the logits; True keeps. A fully
             masked row gives zeros.
         hard: If False, the value is relaxed too: `p` itself.

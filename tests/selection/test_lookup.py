@@ -46,7 +46,7 @@ def test_the_keys_are_the_default_values_at_second_order_too(hard):
 
     assert_close(
         curvature(lambda k: rx.lookup(QUERIES, k, score="l2", hard=hard)),
-        curvature(lambda k: rx.gather(k, scores(QUERIES, k, "l2"), hard=hard)),
+        curvature(lambda k: rx.gather(k, scores(QUERIES, k, "l2"), temperature="auto", hard=hard)),
         1e-3,
     )
 
@@ -86,7 +86,8 @@ def test_a_nan_query_spoils_its_own_row_alone():
 def test_l2_is_accurate_at_a_shared_offset_and_beside_a_stray_key():
     queries, keys = QUERIES + 1e4, np.vstack([KEYS + 1e4, np.full((1, 4), -1e7, "f4")])
     expected = oracles.softmax(scores(np.float64(queries), np.float64(keys), "l2"))
-    assert_close(rx.lookup(queries, keys, np.eye(10), score="l2", hard=False), expected)
+    weights = rx.lookup(queries, keys, np.eye(10), score="l2", temperature=1, hard=False)
+    assert_close(weights, expected)
 
 
 @pytest.mark.parametrize("method", ["gumbel_softmax", "reinmax"])

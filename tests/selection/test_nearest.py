@@ -85,7 +85,7 @@ def test_weights_gradients_and_samples_in_the_far_cluster():
     weights = oracles.softmax(-distances(query, FAR))
 
     def soft(query):
-        return rx.lookup(query, FAR, np.eye(5, dtype="f4"), score="l2", hard=False)
+        return rx.lookup(query, FAR, np.eye(5, dtype="f4"), score="l2", temperature=1, hard=False)
 
     assert_close(soft(query), weights)
     assert_close(jax.grad(lambda q: soft(q)[0, 4])(query), [[2 * weights[0, 3:].prod()]], 2e-3)
