@@ -104,4 +104,4 @@ def _merged(some: Leaves, rest: Leaves) -> Leaves:
 
 
 def _as_array(x: Array | SymbolicZero) -> Array:
-    return jnp.zeros_like(x.aval) if isinstance(x, SymbolicZero) else x
+    return jnp.zeros_like(x.aval) if isinstance(x, SymbolicZero) else x  # type: ignore[arg-type]
