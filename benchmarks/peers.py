@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from timing import Jax, Torch
 
@@ -37,6 +36,8 @@ def sparse_map(alpha):
 
         peers["AdaSplash"] = Torch(functools.partial(triton_entmax, alpha=float(alpha)))
     if alpha == 2:
+        import optax
+
         peers["optax"] = Jax(jax.vmap(optax.projections.projection_simplex))
     if "softjax" in INSTALLED:
         import softjax
