@@ -46,6 +46,7 @@ nav:
       - Many devices: many-devices.md
   - Reference:
       - Numerical contract: contract.md
+      - Cards: cards.md
       - Performance: performance.md
       - Troubleshooting: troubleshooting.md
       - API: api.md
