@@ -24,7 +24,12 @@ def for_choice(x):
 def for_order(x):
     n = x.shape[-1]
     differences = np.abs(x[..., None] - x[..., None, :]).sum((-2, -1))[..., None]
-    return differences / (n * (n - 1)) * n**-0.2 / 3
+    return np.minimum(differences / (n * (n - 1)), range_of_bulk(x)) * n**-0.2 / 3
+
+
+def range_of_bulk(x):
+    fifths = [np.diff(np.quantile(np.unique(row), np.linspace(0, 1, 6))) for row in x]
+    return 5 * np.median(fifths, axis=-1, keepdims=True)
 
 
 FUNCTIONS = {
@@ -192,6 +197,40 @@ def test_default_orders_of_a_thousand_items_keep_their_ends():
         vectors = oracles.normal(seed, 1001, 32)
         vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True)
         assert rx.rank(vectors[1:] @ vectors[0], descending=True).min() < 3
+
+
+def test_heavy_tails_outliers_and_mild_padding_do_not_blur_the_rest_of_an_order():
+    x, slots = oracles.normal(0, 1000), np.arange(1000)
+    rows = np.float32(
+        [
+            x / oracles.normal(1, 1000),
+            np.where(slots < 10, 1e5 * x, x),
+            np.where(slots < 600, -1e4, 5 * x),
+            np.where(slots < 600, 5 * x - 1e4, 5 * x),
+            np.select([slots < 150, slots < 300], [-1e4, -1e9], x),
+        ]
+    )
+    ranks, exact = rx.rank(rows), rows.argsort().argsort()
+    assert np.abs(ranks - exact)[:, 600:].max() < 50
+    temperature = np.float32(for_order(np.float64(rows[:3])))
+    assert_close(ranks[:3], rx.rank(rows[:3], temperature=temperature), 1e-3)
+
+
+def test_a_soft_order_with_an_outlier_has_its_true_derivative(float64):
+    x, direction = np.float64(SCORES), np.float64(oracles.normal(3, 4, 7))
+    x[:, 0] = 300
+    run = jax.jit(jax.value_and_grad(lambda x: jnp.sin(rx.rank(x)).sum()))
+    slope = (run(x + 1e-6 * direction)[0] - run(x - 1e-6 * direction)[0]) / 2e-6
+    assert_close(np.vdot(run(x)[1], direction), slope, 1e-6)
+
+
+@pytest.mark.parametrize("distance", [200, 1e4, 1e9])
+def test_a_remote_key_is_as_good_as_a_masked_one(distance):
+    queries, keys = oracles.normal(0, 50, 8), oracles.normal(1, 16, 8)
+    scores = -np.square(np.float64(queries)[:, None] - keys[1:]).sum(axis=-1)
+    keys[0] = distance
+    expected = oracles.softmax(scores / for_choice(scores)) @ keys[1:]
+    assert_close(rx.lookup(queries, keys, score="l2", hard=False), expected, 1e-4)
 
 
 def test_relax_gives_each_step_the_default_of_its_function():

@@ -4,6 +4,7 @@ Each rule is a weighted sum of gaps between scores, so it scales with them and i
 """
 
 import dataclasses
+import itertools
 from typing import Literal
 
 import jax
@@ -23,6 +24,8 @@ _REMOTE, _REMOTE_FROM_A_PAIR = 1e3, 1e6
 _SMALLEST_FILL = 1e8
 # In units in the last place. A narrower gap may be nothing but rounding.
 _ROUNDING = 128
+# Likewise. Scores this close are not counted as distinct.
+_SAME = 8
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +62,8 @@ def for_choice(logits: Logits) -> Array:
 def for_order(gaps: Array, scores: Array, count: Array) -> Array:
     """A third of the mean difference between two scores, times `count ** -0.2`.
 
-    That is how a kernel's bandwidth falls with the size of its sample (Silverman, 1986).
+    That is how a kernel's bandwidth falls with the size of its sample (Silverman, 1986). A few far
+    scores can make up all of that mean, so it counts as no more than the range of the bulk.
 
     Args:
         gaps: `[..., N]`, from each score back to the one before.
@@ -74,7 +78,25 @@ def for_order(gaps: Array, scores: Array, count: Array) -> Array:
     kept = fixed <= padding_bound(fixed, widest, scores, best, -1, consecutive=True)
     n, before = jnp.maximum(count, 2).astype(gaps.dtype), class_ids(gaps).astype(gaps.dtype)
     pairs_across = 2 * (before / n) * ((n - before) / (n - 1))
-    return or_one(row_sum(jnp.where(kept, pairs_across, 0) * gaps) * n**-0.2 / 3)
+    gaps = jnp.where(kept, gaps, 0)
+    spread, bulk = row_sum(pairs_across * gaps), _range_of_bulk(gaps, scores)
+    return or_one(jnp.where((bulk > 0) & (bulk < spread), bulk, spread) * n**-0.2 / 3)
+
+
+def _range_of_bulk(gaps: Array, scores: Array) -> Array:
+    """Five times the median of the ranges that each fifth of the distinct scores covers.
+
+    Two fifths may hold a long tail or a chasm, and two a chance tie. A fill counts only once.
+    """
+    is_step = gaps > _SAME * float(jnp.finfo(gaps.dtype).eps) * jnp.abs(scores)
+    steps = is_step.astype(gaps.dtype)
+    before, fifth = jnp.cumsum(steps, axis=-1) - steps, row_sum(steps) / 5
+    shares = [jnp.clip(k * fifth - before, 0, 1) for k in range(6)]
+    a, b, c, d, e = row_sums(tuple((y - x) * gaps for x, y in itertools.pairwise(shares)), -1)
+    # Of the first four, neither the least nor the greatest can be the median.
+    low = jnp.maximum(jnp.minimum(a, b), jnp.minimum(c, d))
+    high = jnp.minimum(jnp.maximum(a, b), jnp.maximum(c, d))
+    return 5 * jnp.clip(e, jnp.minimum(low, high), jnp.maximum(low, high))
 
 
 def padding_bound(

@@ -48,7 +48,8 @@ def sort(
         method: As in `one_hot`. `Gumbel` samples an order. `Categorical`, `ReinMax` and
             `GumbelRao` draw a single class, and are refused.
         temperature: A number as in `one_hot`, in the units of `x`. `"auto"` fits one to each row
-            of `n` entries: `n ** -0.2 / 3` times the mean absolute difference between two of them.
+            of `n` entries: `n ** -0.2 / 3` times the mean absolute difference between two of them,
+            or times the range of their bulk if outliers make that the smaller.
         where: A mask that broadcasts to `x`; True keeps. Masked entries go last, as zeros.
         hard: If True, the value is exactly that of `jnp.sort`, and each slot's gradient is its row
             of the soft `permutation_matrix`.
