@@ -14,7 +14,9 @@ _GROWTH, _MAX_SHIFTS = 4.0, 24
 # The search ends once longer shifts could add no more than this share to the gradient's effect.
 _NEGLIGIBLE = 0.05
 # In typical spreads. A wider gap between neighbouring scores sets padding apart.
-_PADDING_GAP = 1e3
+_PADDING_GAP = 100.0
+# A lone gap has none to be compared with, and must be this wide.
+_LONE_PADDING_GAP = 1e3
 # How much is dropped of the part of a move that only draws its scores together.
 _SHRINKING_DROPPED = 0.95
 
@@ -61,8 +63,8 @@ def _spread(scores: Array) -> tuple[Array, Array]:
     gaps = jnp.where(finite[1:] & finite[:-1], jnp.diff(jnp.where(finite, ordered, 0)), 0)
     gaps, count = jnp.append(gaps, jnp.zeros(1, gaps.dtype)), jnp.sum(gaps > 0)
     median = jnp.sort(gaps, descending=True)[count // 2]
-    # A lone gap has none to be compared with.
-    padding_gap = _PADDING_GAP * jnp.where(count > 1, count.astype(gaps.dtype) * median, 1)
+    typical = count.astype(gaps.dtype) * median
+    padding_gap = jnp.where(count > 1, _PADDING_GAP * typical, _LONE_PADDING_GAP)
     spread = gaps.sum(where=gaps <= padding_gap)
     return jnp.where(spread > 0, spread, 1), padding_gap
 

@@ -75,9 +75,9 @@ def _refuse_tangent(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Array,
     if not isinstance(tangents[0], SymbolicZero):
         raise TypeError(
             f"through_solver gives a gradient to the scores alone, but an array of shape "
-            f"{primals[0].shape} that solve takes as an extra argument, or closes over, is being "
-            "differentiated. Put it among the scores, which may be a pytree; or, if it needs no "
-            "gradient, apply jax.lax.stop_gradient to it outside solve."
+            f"{jnp.shape(primals[0])} that solve takes as an extra argument, or closes over, is "
+            "being differentiated. Put it among the scores, which may be a pytree; or, if it "
+            "needs no gradient, apply jax.lax.stop_gradient to it outside solve."
         )
     return primals[0], tangents[0]
 

@@ -128,6 +128,13 @@ def test_the_default_gradient_ignores_padding_and_offsets():
                 )
 
 
+def test_mild_padding_beside_wide_scores_does_not_weaken_the_default_gradient():
+    run = jax.jit(lambda s: with_gradient(rx.through_solver(argmax), s, np.eye(4)[0])[1])
+    for real in [5, 0, -np.inf], [30, 10, 0]:
+        scores = np.float32([*real, -np.inf])
+        assert_close(run(np.maximum(scores, -1e4)), run(scores))
+
+
 def test_the_default_shift_grows_until_the_solution_changes():
     positive = rx.through_solver(lambda scores: scores > 0)
     gradient = with_gradient(positive, np.float32([-100, -100.01]), np.float32([-1, 1]))[1]
@@ -176,6 +183,8 @@ def test_only_the_scores_may_be_differentiated(wrap):
     for loss in as_argument, closed_over:
         with pytest.raises(TypeError, match="Put it among the scores"):
             jax.grad(wrap(loss), (0, 1))(SCORES, SCORES)
+        with pytest.raises(TypeError, match="Put it among the scores"):
+            jax.grad(wrap(loss), 1)(SCORES, 1.0)
     assert jax.grad(wrap(lambda s: closed_over(s, lax.stop_gradient(s))))(SCORES).any()
 
 
