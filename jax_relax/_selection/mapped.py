@@ -72,14 +72,19 @@ class MappedChunks:
 
         @mapped.def_vmap
         def _(count: int, flags: list[Any], *args: Any) -> tuple[PyTree, PyTree]:
-            leaves, structure = jax.tree.flatten(args)
-            pairs = zip(leaves, jax.tree.leaves(flags), strict=True)
-            own = [x if flag else None for x, flag in pairs]
+            def each(*args: Any) -> PyTree:
+                leaves, structure = jax.tree.flatten(args)
+                pairs = zip(leaves, jax.tree.leaves(flags), strict=True)
+                own = [x if flag else None for x, flag in pairs]
 
-            def one(own: Leaves) -> PyTree:
-                return run(*jax.tree.unflatten(structure, _merged(own, leaves)))
+                def one(own: Leaves) -> PyTree:
+                    return run(*jax.tree.unflatten(structure, _merged(own, leaves)))
 
-            result = self._map(one, own, count, platforms.is_whole(args[0], 0))
+                return self._map(one, own, count, platforms.is_whole(args[0], 0))
+
+            # There may be another `vmap` around this one.
+            outer = dataclasses.replace(self, scores_each=count * self.scores_each)
+            result = outer.call(each, *args)
             return result, jax.tree.map(lambda _: True, result)
 
         return mapped(*args)

@@ -165,6 +165,25 @@ def test_a_vmap_of_the_gradient_needs_the_memory_of_the_plain_gradient():
     assert mapped <= 1.5 * temporary_bytes(gradient, *inputs) < 2**26
 
 
+@pytest.mark.parametrize("order", ["vmap vmap grad", "vmap grad vmap", "grad vmap vmap"])
+def test_nested_vmaps_are_taken_in_chunks_too(order):
+    def nested(function):
+        def summed(f):
+            return lambda *args: jnp.sin(f(*args)).sum()
+
+        for name in reversed(order.split()):
+            function = (
+                jax.vmap(function, (0, None)) if name == "vmap" else jax.grad(summed(function))
+            )
+        return jax.jit(function)
+
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(100, 200, 4), (20_000, 4)]]
+    assert temporary_bytes(nested(rx.lookup), *inputs) < 2**27
+    streamed = nested(lambda query, keys: rx.lookup(query, keys, hard=False, chunk_size=2))
+    dense = nested(lambda query, keys: jax.nn.softmax(keys @ query) @ keys)
+    assert_close(streamed(QUERIES, KEYS), dense(QUERIES, KEYS), 1e-4)
+
+
 @pytest.mark.parametrize("hard", [True, False])
 def test_a_vmap_of_the_gradient_matches_the_dense_one_and_has_derivatives_in_both_modes(hard):
     def streamed(query, keys):
