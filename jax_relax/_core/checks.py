@@ -71,10 +71,23 @@ def unboxed(x: Any) -> Any:
 
 def check_real(name: str, x: ArrayLike) -> Array:
     """Returns `x` as an array of floats, integers or booleans."""
+    _check_width(name, x)
     x = jnp.asarray(x)
     if not (is_float(x) or jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
         raise TypeError(f"{name} must be real numbers, got dtype {x.dtype}.")
     return x
+
+
+def _check_width(name: str, x: Any) -> None:
+    """Outside its 64-bit mode, JAX silently drops the high bits of NumPy's integers."""
+    if not isinstance(x, np.ndarray | np.generic) or x.dtype.kind not in "iu":
+        return
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if dtype != x.dtype and np.any(wraps := x.astype(dtype) != x):
+        raise ValueError(
+            f"{name} holds the integer {np.asarray(x)[wraps][0]}, which does not fit JAX's "
+            f"{dtype}. Subtract an offset in NumPy first, or turn on jax_enable_x64."
+        )
 
 
 def check_scores(function: str, logits: ArrayLike, for_indices: str) -> Array:

@@ -352,6 +352,13 @@ def test_wide_integers_keep_their_order_and_their_gaps(dtype):
         assert_close(rx.rank(np.array([5, 2**29, 3], dtype)), np.float32([1, 2, 0]), 0.1)
 
 
+def test_numpy_integers_that_jax_would_wrap_are_refused():
+    assert rx.rank(np.int64([2**31 - 1, -(2**31)]), hard=True).tolist() == [1, 0]
+    for call in rx.rank, rx.match, lambda x: rx.greater(0, x[0, 1]):
+        with pytest.raises(ValueError, match="4294967296, which does not fit JAX's int32"):
+            call(np.int64([[5, 2**32]]))
+
+
 def test_the_soft_median_has_a_symmetric_gradient():
     gradient = np.asarray(jax.grad(lambda x: rx.median(x, hard=False))(jnp.arange(1.0, 6)))
     assert_close(gradient, gradient[::-1])
