@@ -1,7 +1,9 @@
 """A temperature that is annealed all the way to 0, where a choice is exact and has no slope."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +13,8 @@ from jax_relax._core.checks import concrete, is_float, unboxed, working_dtype
 
 # It stands for 0. A second derivative divides by its square, which float32 still holds.
 _COLDEST = 2.0**-60
-# Compiled, a linear schedule that should end at 0 can end a rounding error below it.
+# Compiled, a linear schedule that should end at 0 can end a rounding error below it. This is that
+# error's bound, for a schedule that starts at 1 or less.
 _OVERSHOOT = 1e-4
 
 
@@ -22,6 +25,16 @@ def above_zero(temperature: Any) -> ArrayLike:
         return temperature
     wide = _widened(temperature)
     return jnp.where(_has_run_out(wide), _COLDEST, wide)
+
+
+def scheduled(schedule: Callable[[Any], Any], step: ArrayLike) -> ArrayLike:
+    """The schedule's temperature at `step`."""
+    temperature = schedule(step)
+    if isinstance(step, jax.core.Tracer):
+        wide, start = _widened(temperature), _widened(schedule(jnp.zeros_like(step)))
+        overshoots = (wide < 0) & (wide > -_OVERSHOOT * start) & jnp.isfinite(start)
+        temperature = jnp.where(overshoots, 0, wide)
+    return above_zero(temperature)
 
 
 def as_annealed(temperature: ArrayLike) -> ArrayLike:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_relax._core.checks import check_flag
 from jax_relax._core.temperature import Temperature
 from jax_relax._layers import learned
-from jax_relax._layers.annealing import above_zero, as_annealed
+from jax_relax._layers.annealing import as_annealed, scheduled
 from jax_relax._layers.noisy import Noisy
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method
@@ -136,4 +136,4 @@ def at_step(temperature: Temperature | Schedule, step: ArrayLike | None) -> Temp
             "temperature is a schedule, but the call has no step. Pass step=, or a number as "
             "temperature=."
         )
-    return above_zero(temperature(step))
+    return scheduled(temperature, step)

@@ -136,6 +136,16 @@ def test_every_step_of_a_schedule_is_finite_in_half_precision(schedule):
         np.testing.assert_array_equal(module(logits, step=1100), SOFT)
 
 
+def test_a_schedule_may_fall_to_zero_from_any_height():
+    @jax.jit(static_argnums=(0, 1))
+    def after_the_end(start, steps, step):
+        schedule = optax.linear_schedule(start, 0, steps)
+        return rx.nnx.OneHot(hard=False, temperature=schedule)(LOGITS[:1], step=step)
+
+    for start, steps in (3e3, 1000), (1e4, 7), (1e6, 1000):
+        np.testing.assert_array_equal(after_the_end(start, steps, 2000), SOFT[:1])
+
+
 def test_a_temperature_that_is_wrong_stays_wrong():
     module = rx.nnx.OneHot()
     run = jax.jit(jax.vmap(lambda value: module(LOGITS, temperature=value)))
