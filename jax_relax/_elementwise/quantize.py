@@ -90,12 +90,15 @@ def _quantize(
     limits = [jnp.finfo(dtype), *(jnp.finfo(a.dtype) for a in (x, step) if checks.is_float(a))]
     slack = max(4 * float(limits[0].eps), *(float(limit.eps) for limit in limits))
     tiny = max(float(limit.tiny) for limit in limits)
+    # A subnormal step, as a float16 one soon is, has fewer digits still.
+    grain = float(jnp.finfo(checks.result_dtype(step)).smallest_subnormal)
     wide, step, low, high = (
         lax.broadcast_to_rank(a.astype(dtype), x.ndim) for a in (x, step, low, high)
     )
     uniform = None if key is None else jax.random.uniform(key, x.shape, dtype)
     on_grid = rules.with_tangent(
-        functools.partial(_value, tiny=tiny), functools.partial(_tangent, tiny=tiny, slack=slack)
+        functools.partial(_value, tiny=tiny),
+        functools.partial(_tangent, tiny=tiny, slack=slack, grain=grain),
     )
     rule = rules.register(rules.protected(on_grid), forward_mode=forward_mode)
     return rule(wide, step, low, high, uniform).astype(checks.result_dtype(x))
@@ -130,11 +133,18 @@ def _value(
 
 
 def _tangent(
-    _: Array, args: tuple[Any, ...], tangents: tuple[Any, ...], *, tiny: float, slack: float
+    _: Array,
+    args: tuple[Any, ...],
+    tangents: tuple[Any, ...],
+    *,
+    tiny: float,
+    slack: float,
+    grain: float,
 ) -> Array:
     (x, step, low, high, uniform), (d_x, d_step, d_low, d_high, _) = args, tangents
     ratio = lax.stop_gradient(_ratio(x, step))
-    below, above = ratio < low - slack * jnp.abs(low), ratio > high + slack * jnp.abs(high)
+    error = slack + _ratio(jnp.full_like(step, grain), lax.stop_gradient(step))
+    below, above = ratio < low - error * jnp.abs(low), ratio > high + error * jnp.abs(high)
     inside = ~below & ~above & jnp.isfinite(ratio)
     levels = _levels(ratio, *lax.stop_gradient((low, high)), uniform)
     # Inside the range the error of rounding is held fixed. Outside, the level follows its bound.

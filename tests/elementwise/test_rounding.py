@@ -72,6 +72,7 @@ def test_an_absmax_step_passes_every_gradient_and_takes_a_channel_of_zeros(dtype
         return rx.quantize(x, lax.stop_gradient(step) if fixed else step, -127, 127)
 
     x = oracles.normal(0, 4, 300).astype(dtype)
+    x[:, 200:] /= 1000  # In float16, their steps are subnormal.
     x[:, 0], x[:, 1] = 0, 2 * jnp.finfo(dtype).tiny / 1024
     result, pullback = jax.vjp(wrap(lambda x: quantized(x, True)), x)
     assert not np.any(result[:, :2])
