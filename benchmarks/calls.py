@@ -222,7 +222,7 @@ PRODUCTS = {
     **_reads("gather, highest precision", partial(rx.gather, precision="highest"), ["batched"]),
     **_reads("gather_top_k", partial(rx.gather_top_k, k=2)),
     **_reads("sort_by", rx.sort_by),
-    **_reads("sort_by, sparsemax", partial(rx.sort_by, method="sparsemax"), ["one row"]),
+    **_reads("sort_by, sparsemax", partial(rx.sort_by, method="sparsemax"), ["matrix-vector"]),
     **_reads("take", lambda table, x, **options: rx.take(table, x + 4, **options)),
     **_lookups("lookup"),
     **_lookups("lookup, soft and in chunks", hard=False, chunk_size=8),
