@@ -35,6 +35,7 @@ nav:
       - Recipes: recipes.md
       - Gates, comparisons and rounding: gates.md
       - Sorting, matching and solvers: order.md
+      - Structured choices: structures.md
       - Attention and fused kernels: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md

@@ -165,6 +165,28 @@ ORDER = {
 }
 
 
+def _no_two_neighbours(best, scores):
+    def step(totals, score):
+        return (totals[1], best(jnp.stack([totals[1], totals[0] + score]))), None
+
+    return jax.lax.scan(step, (0.0, 0.0), scores)[0][1]
+
+
+LENGTHS, CHAINS = np.int32([16, 9, 8, 12]), [(BATCH, *ROWS), (CLASSES, CLASSES)]
+STRUCTURES = {
+    "span": Call(partial(rx.span, max_length=3, where=MASK), [ROWS, ROWS]),
+    "viterbi": Call(partial(rx.viterbi, lengths=LENGTHS), CHAINS),
+    "viterbi, sparsemax": Call(partial(rx.viterbi, method="sparsemax", hard=False), CHAINS),
+    "align": Call(partial(rx.align, hard=False, temperature="auto"), [(BATCH, *ROWS)]),
+    "align, monotonic in a band": Call(
+        partial(rx.align, moves="monotonic", band=2, lengths=(CLASSES, LENGTHS)),
+        [(BATCH, CLASSES, QUERIES)],
+    ),
+    "subset": _sampled(partial(rx.subset, k=3), method="categorical"),
+    "dynamic_program": Call(jax.vmap(rx.dynamic_program(_no_two_neighbours)), [ROWS]),
+}
+
+
 def _halved(x):
     return jnp.round(x), lambda cotangent: cotangent / 2
 
@@ -262,7 +284,7 @@ MODULES = {
     **{f"linen.{name}": linen_call(name, *layer) for name, layer in (LAYERS | ONE_ROW).items()},
 }
 
-CALLS = PRODUCTS | CHOICES | METHODS | ELEMENTWISE | ORDER | TRANSFORMS | MODULES
+CALLS = PRODUCTS | CHOICES | METHODS | ELEMENTWISE | ORDER | STRUCTURES | TRANSFORMS | MODULES
 
 
 def kernel_calls(implementation):

@@ -32,6 +32,16 @@ class Relaxed:
         return rx.gather_top_k(jnp.eye(len(logits)), logits, k, key=key, **vars(self)).sum(0), 0.0
 
 
+@dataclasses.dataclass(frozen=True)
+class ExactSubset:
+    """A subset drawn as a whole, with the gradient of its marginals."""
+
+    temperature: float
+
+    def k_hot(self, logits, k, key):
+        return rx.subset(logits, k, method="categorical", key=key, **vars(self)).choice, 0.0
+
+
 class Sampled:
     """Plain samples, and their log-probability."""
 

@@ -40,6 +40,8 @@ def leave_one_out(losses, log_probabilities):
 def example_loss(task, method, temperature, params, example, key):
     if method in METHODS:
         return task.loss(params, example, key, tasks.Relaxed(METHODS[method], temperature))[0]
+    if method == "subset":
+        return task.loss(params, example, key, tasks.ExactSubset(temperature))[0]
     sample = functools.partial(task.loss, params, example, chooser=tasks.Sampled())
     return leave_one_out(*jax.vmap(sample)(jax.random.split(key, 4)))
 
@@ -71,22 +73,25 @@ def train_each(task, method, temperature, seeds):
     return jax.vmap(functools.partial(train, task, method, temperature))(seeds)
 
 
-def cell(scores, decimals):
-    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(*np.percentile(scores, [50, 0, 100]), d=decimals)
+def cell(task, method, temperature, seeds):
+    if method == "subset" and not isinstance(task, tasks.Subset):
+        return ""
+    scores = np.percentile(train_each(task, method, temperature, seeds), [50, 0, 100])
+    return "{:.{d}f} ({:.{d}f}-{:.{d}f})".format(*scores, d=task.decimals)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    names = [*METHODS, "expectation"]
+    names = [*METHODS, "subset", "expectation"]
     parser.add_argument("--methods", nargs="+", choices=names, default=names)
     args = parser.parse_args()
     chosen, seeds = [TASKS[name]() for name in args.tasks], np.arange(args.seeds)
     print(f"| Method | Temperature | {' | '.join(args.tasks)} |\n|{'---|' * (len(chosen) + 2)}")
     for method in args.methods:
-        for temperature in TEMPERATURES if method in METHODS else [None]:
-            cells = [cell(train_each(t, method, temperature, seeds), t.decimals) for t in chosen]
+        for temperature in [None] if method == "expectation" else TEMPERATURES:
+            cells = [cell(task, method, temperature, seeds) for task in chosen]
             print(f"| `{method}` | {temperature or ''} | {' | '.join(cells)} |", flush=True)
 
 

@@ -42,6 +42,12 @@ from jax_relax._selection.simplex import entmax, gumbel_softmax, softmax, sparse
 from jax_relax._selection.switch import switch
 from jax_relax._selection.take import take
 from jax_relax._selection.top_k import gather_top_k, k_hot
+from jax_relax._structures.align import align
+from jax_relax._structures.choose import Structure
+from jax_relax._structures.program import dynamic_program
+from jax_relax._structures.span import Span, span
+from jax_relax._structures.subset import subset
+from jax_relax._structures.viterbi import viterbi
 from jax_relax._transforms.compare_methods import compare_methods
 from jax_relax._transforms.custom_gradient import custom_gradient
 from jax_relax._transforms.diagnose import diagnose
@@ -61,7 +67,10 @@ __all__ = [
     "ReinMax",
     "Rows",
     "Softmax",
+    "Span",
     "Sparsemax",
+    "Structure",
+    "align",
     "argmax",
     "argmin",
     "ceil",
@@ -70,6 +79,7 @@ __all__ = [
     "diagnose",
     "digitize",
     "dot_product_attention",
+    "dynamic_program",
     "entmax",
     "entmax_loss",
     "expectation",
@@ -102,12 +112,15 @@ __all__ = [
     "softmax",
     "sort",
     "sort_by",
+    "span",
     "sparsemax",
     "sparsemax_loss",
     "straight_through",
+    "subset",
     "switch",
     "take",
     "through_solver",
+    "viterbi",
     "where",
 ]
 

@@ -6,7 +6,7 @@ import pytest
 import jax_relax as rx
 
 # Types that other calls use or return, and reports, which are made on the host.
-NOTHING_TO_COMPILE = {"Method", "Rows", "compare_methods", "diagnose"} | {
+NOTHING_TO_COMPILE = {"Method", "Rows", "Span", "Structure", "compare_methods", "diagnose"} | {
     f"{api}.{name}" for api in ("nnx", "linen") for name in ("QuantizerOutput", "RouterOutput")
 }
 

@@ -4,6 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import average_sequences
 import binary_vae
 import categorical_vae
 import channel_argmax
@@ -21,6 +22,7 @@ import pruning
 import pytest
 import shortest_path
 import sort_numbers
+import span_sum
 import sparse_attention
 import ternary_network
 from checking import assert_close
@@ -78,6 +80,14 @@ def test_orders_matchings_and_paths_train():
     for method, least in ("imle", 0.4), ("blackbox", 0.5):
         (_, untrained), *_, (_, trained) = shortest_path.run(method, steps=200)
         assert untrained < 0.1 and trained > least
+
+
+@pytest.mark.optimised
+def test_spans_and_alignments_train_only_through_a_relaxation():
+    assert span_sum.run("argmax", steps=200)[-1][1] <= 0.1
+    assert span_sum.run("softmax", steps=200)[-1][1] >= 0.85
+    assert average_sequences.run("best alignment")[1][-1][1] >= 0.5
+    assert average_sequences.run("soft-DTW")[1][-1][1] <= 0.2
 
 
 @pytest.mark.optimised

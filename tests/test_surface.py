@@ -14,7 +14,7 @@ import jax_relax as rx
 
 MODULES = ["jax_relax", "jax_relax.nnx", "jax_relax.linen"]
 LAYERS = ["_core", "_kernels", "_methods", "_selection", "_losses", "_elementwise", "_order"]
-LAYERS += ["_attention", "_transforms", "_layers", "linen", "nnx"]
+LAYERS += ["_structures", "_attention", "_transforms", "_layers", "linen", "nnx"]
 PACKAGE = Path(rx.__file__).parent
 
 pytestmark = pytest.mark.quick

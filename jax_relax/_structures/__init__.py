@@ -1,0 +1,1 @@
+"""Choices among exponentially many structures, each made by a dynamic program."""

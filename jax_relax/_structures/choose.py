@@ -1,0 +1,137 @@
+"""The one mechanism: a structure is the gradient of the total that its program returns."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_relax._core import rules
+from jax_relax._core.checks import is_positive
+from jax_relax._core.jax_internals import without_closure
+from jax_relax._core.logits import Logits, nan_where
+from jax_relax._core.temperature import Auto, for_choice
+from jax_relax._selection.options import Options
+from jax_relax._structures.best import Best, Drawn, Smooth
+
+Total = Callable[[Any], Array]
+
+
+class Structure(NamedTuple):
+    """A chosen structure and its score.
+
+    Attributes:
+        choice: In the shape of the scores: 1 at each entry that the structure uses, and 0
+            elsewhere. With `hard=False`, the probability that the entry is used.
+        score: The sum of the entries that it uses. With `hard=False`, a smooth maximum over
+            all structures: under softmax, `temperature * log(sum(exp(score / temperature)))`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_relax as rx
+        >>> choice, score = rx.subset(jnp.array([3.0, 0.5, 1.0]), 2)
+        >>> print(choice, score)
+        [1. 0. 1.] 4.0
+    """
+
+    choice: Any
+    score: Array
+
+
+def choose(
+    program: Callable[[Best, Any], Array], scores: Any, options: Options, invalid: Any = False
+) -> Structure:
+    """The structure of one instance.
+
+    Args:
+        program: Maps `(best, scores)` to the total. It may close over traced values.
+        scores: A pytree in one working dtype, with `-inf` at the forbidden entries.
+        options: This instance's.
+        invalid: Whether the result is to be NaN.
+    """
+    dtype, has_infinity = jax.tree.leaves(scores)[0].dtype, any_entry(jnp.isposinf, scores)
+    method, temperature = _relaxation(scores, options)
+    invalid |= ~is_positive(temperature) | ~jnp.asarray(method.is_valid())
+    # Under shard_map, the gradient for scores that the devices share would be summed over them.
+    varying = invalid, None if options.key is None else jax.random.key_data(options.key)
+    scores = jax.tree.map(lambda x: rules.batched_like(_below_infinity(x), varying), scores)
+
+    def total_under(best: Best) -> Total:
+        return _as_pytree(functools.partial(program, best), scores)
+
+    # Each result has a rule of its own, so that one that goes unused costs nothing.
+    register = functools.partial(rules.register, forward_mode=options.forward_mode)
+    soft = total_under(Smooth(method, temperature))
+    if options.hard:
+        hard = total_under(Best() if options.key is None else Drawn(options.key))
+        used = _used(*lax.stop_gradient((hard, scores)))
+        choice = register(_with_soft_derivatives, value=_as_it_is)(used, soft, scores)
+        score = register(_total)(hard, scores)
+        if options.key is not None:
+            score = jnp.where(score == -jnp.inf, -jnp.inf, _sum_of(used, scores))
+    else:
+        choice, score = register(_used)(soft, scores), register(_total)(soft, scores)
+
+    score += jnp.where(has_infinity & (score > jnp.finfo(dtype).max / 2), jnp.inf, 0)
+    return jax.tree.map(lambda x: x * (1 + nan_where(invalid, dtype)), Structure(choice, score))
+
+
+def any_entry(test: Callable[[Array], Array], scores: Any) -> Array:
+    """Whether the test holds anywhere in a pytree."""
+    return functools.reduce(jnp.logical_or, (test(x).any() for x in jax.tree.leaves(scores)))
+
+
+def _total(total: Total, scores: Any) -> Array:
+    """With no structure left it is `-inf`, and has no gradient."""
+    score = total(scores)
+    return jnp.where(score == -jnp.inf, -jnp.inf, score)
+
+
+def _used(total: Total, scores: Any) -> Any:
+    score, used = jax.value_and_grad(functools.partial(_total, total))(scores)
+    return jax.tree.map(lambda x: x + nan_where(jnp.isnan(score), x.dtype), used)
+
+
+def _as_it_is(used: Any, *args: Any) -> Any:
+    return jax.tree.map(lambda x: rules.batched_like(x, args), used)
+
+
+def _with_soft_derivatives(used: Any, soft: Total, scores: Any) -> Any:
+    return jax.tree.map(rules.stand_in, _as_it_is(used, soft, scores), _used(soft, scores))
+
+
+def _sum_of(used: Any, scores: Any) -> Array:
+    terms = jax.tree.map(lambda n, x: (n * jnp.where(n == 0, 0, x)).sum(), used, scores)
+    return jax.tree.reduce(jnp.add, terms)
+
+
+def _below_infinity(x: Array) -> Array:
+    """`+inf` as the largest float, which a recurrence can add to `-inf` and subtract again."""
+    return rules.stand_in(jnp.minimum(lax.stop_gradient(x), jnp.finfo(x.dtype).max), x)
+
+
+def _as_pytree(total: Total, scores: Any) -> Total:
+    """A derivative rule sees only its arguments, so what the program closes over becomes one."""
+    leaves, tree = jax.tree.flatten(scores)
+    flat, _ = without_closure(lambda *leaves: total(jax.tree.unflatten(tree, leaves)), *leaves)
+    return jax.tree_util.Partial(lambda flat, scores: flat(*jax.tree.leaves(scores)), flat)
+
+
+def _relaxation(scores: Any, options: Options) -> tuple[Any, Array]:
+    """The method that smooths each maximum, and its temperature as a scalar."""
+    leaves = jax.tree.leaves(scores)
+    dtype, temperature = leaves[0].dtype, options.temperature
+    if isinstance(temperature, Auto):
+        # Each array may have an offset of its own, as emissions and transitions do.
+        row = jnp.concatenate([_from_its_best(x.ravel()) for x in leaves if x.size])
+        temperature = options.fitted(for_choice, Logits(row, None, jnp.ones(1, dtype)))
+    relaxation = options.method.without_noise(), temperature
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype).reshape(()), relaxation)
+
+
+def _from_its_best(x: Array) -> Array:
+    """`x` less its largest finite entry, and `-inf` in place of the others."""
+    is_finite = jnp.isfinite(x)
+    x = jnp.where(is_finite, x, -jnp.inf)
+    return x - jnp.where(is_finite.any(), x.max(), 0)
