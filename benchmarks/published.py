@@ -2,7 +2,8 @@
 
 Run `python benchmarks/published.py`, with the `test` extra on Python 3.11. For each function it
 prints whether the gradient came alive, a warning said what is left, or the package stops the
-gradient itself. Anything else is a fault.
+gradient itself. Anything else is a fault. Each row of `X` counts as an input, and a function is
+alive only if every row that can change its result gets a gradient.
 """
 
 import collections
@@ -141,6 +142,27 @@ FUNCTIONS = {
 }
 
 
+def is_stopped(function):
+    report = rx.diagnose(function, X)
+    operations = {blocker.operation for found in report.blockers.values() for blocker in found}
+    return operations == {"stop_gradient"}
+
+
+def rows_that_matter(function):
+    """For each row of `X`, whether other numbers there change a result that is not stopped."""
+    count, rng = len(jax.eval_shape(function, X)), np.random.default_rng(3)
+    kept = [n for n in range(count) if not is_stopped(lambda x, n=n: function(x)[n])]
+    results = jax.jit(lambda x: [function(x)[n] for n in kept])
+    usual = results(X)
+
+    def changes(row):
+        other = X.copy()
+        other[row] = 3 * rng.normal(size=X.shape[1])
+        return not all(map(np.array_equal, results(other), usual))
+
+    return np.array([any(changes(row) for _ in range(8)) for row in range(len(X))])
+
+
 def outcome(function):
     """What `relax` makes of a function of `X`."""
 
@@ -162,11 +184,11 @@ def outcome(function):
         return "wrong", told
     if np.nan_to_num(before).any():
         return "alive already", told
+    if after.any() and after.any(axis=1)[rows_that_matter(floats)].all():
+        return "alive", told
     if after.any() or told:
-        return "alive" if after.any() else "warned", told
-    blockers = rx.diagnose(floats, X).blockers.get("x", [])
-    is_meant = {blocker.operation for blocker in blockers} == {"stop_gradient"}
-    return "behind its own stop_gradient" if is_meant else "silent", told
+        return "warned" if told else "alive in part", told
+    return "behind its own stop_gradient" if is_stopped(floats) else "silent", told
 
 
 if __name__ == "__main__":

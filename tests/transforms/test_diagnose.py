@@ -81,6 +81,7 @@ BLOCKERS = [
     ("cast to integer", "rx.take", lambda s, u: u[s.astype(int)]),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(s)),
     ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(jnp.round(9 * s))),
+    ("stop_gradient", "probably meant", lambda s, u: u * lax.stop_gradient(s.argmax())),
     ("stop_gradient", "meant", lambda s, u: u * lax.select(True, lax.stop_gradient(s), s)),
     ("argmax", "rx.gather", lambda s, u: u[jnp.argmax(jax.nn.softmax(jax.nn.leaky_relu(s)))]),
     ("custom derivative rule", "meant", lambda s, u: no_gradient_for_first(lambda _: None)(s, u)),
@@ -111,7 +112,7 @@ def test_each_blocker_is_named_with_its_line_and_fix(operation, fix, fn):
         ),
         (
             lambda s, u: s.sum() + (s.argmax() == 1) * u.sum(),
-            "rx.relax with ops=('argmax', 'compare')\n",
+            "rx.relax\n",
         ),
         (lambda s, u: s.argmax(), None),
         (lambda s, u: u * s.astype(bool), None),
@@ -122,14 +123,13 @@ def test_relax_is_advised_only_as_it_would_help(fn, advice):
     assert fix.endswith(advice) if advice else "rx.relax" not in fix
 
 
-def test_the_choice_comes_before_the_checks_around_it():
+def test_a_choice_is_named_and_the_checks_around_it_are_not():
     def checked(s, u):
         is_valid = jnp.all(jnp.isfinite(s)) & jnp.all(jnp.exp(s) >= 0)
         return u[jnp.where(is_valid, jax.random.categorical(KEY, s), -1)]
 
-    first, *checks = diagnose(checked).blockers["['s']"]
+    (first,) = diagnose(checked).blockers["['s']"]
     assert first.operation.startswith("sampling") and "rx.relax" in first.fix
-    assert len(checks) == 2 and not any("rx.relax" in check.fix for check in checks)
 
 
 def test_a_surrogate_that_ignores_an_argument_is_named():
@@ -203,7 +203,10 @@ NESTINGS = {
     "vmap": (lambda s, u: jax.vmap(pick)(s[None], u[None]), pick),
     "scan": (lambda s, u: lax.scan(lambda c, _: (c + pick(s, u), c), 0.0, length=2)[1], pick),
     "scan carry": (two_steps_late, two_steps_late),
-    "while_loop": (lambda s, u: lax.while_loop(lambda c: c < 1, lambda c: pick(s, u), 0.0), pick),
+    "while_loop": (
+        lambda s, u: u[lax.while_loop(lambda i: i < 1, lambda i: pick(s, jnp.arange(5)), 0)],
+        pick,
+    ),
     "cond": (lambda s, u: lax.cond(True, pick, lambda s, u: u[0], s, u), pick),
     "shard_map": (in_shard_map, pick),
     "ref": (through_a_ref, pick),
@@ -220,9 +223,48 @@ def test_it_sees_through(name):
     assert f"argmax at {place_of(culprit, 'argmax')}\n" in str(report)
 
 
-def test_the_condition_of_a_while_loop_blocks():
-    report = diagnose(lambda s, u: lax.while_loop(lambda c: c < s[0], lambda c: c + u[0], 0.0))
-    assert (report.cut_off, report.live) == (["['s']"], ["['u']"])
+def test_a_while_loop_blocks_by_its_condition_and_where_jax_grad_refuses_it():
+    def fn(s, u):
+        return lax.while_loop(lambda c: c < s[0], lambda c: c + u[0] ** 2, 0.0)
+
+    with pytest.raises(ValueError, match="Reverse-mode differentiation does not work"):
+        jax.grad(fn, 1)(PARAMS["s"], PARAMS["u"])
+    blockers = diagnose(fn).blockers
+    assert [[b.operation for b in found] for found in blockers.values()] == [
+        ["comparison (<)"],
+        ["while_loop"],
+    ]
+    report = diagnose(lambda s, u: u * fn(lax.stop_gradient(s), lax.stop_gradient(u)) * s)
+    assert report.live == ["['s']", "['u']"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "operation"),
+    [
+        (lambda x: jnp.round(x / x.max()) * x.max(), "round"),
+        (lambda x: jnp.where(x[:2] > 0, x[2:], 0), "comparison (>)"),
+    ],
+)
+def test_a_step_is_named_though_its_input_has_another_path(fn, operation):
+    report = rx.diagnose(fn, normal(0, 4))
+    assert report.partly_blocked == ["x"]
+    assert [blocker.operation for blocker in report.blockers["x"]] == [operation]
+
+
+def test_measure_shows_a_saturated_or_starved_input():
+    def loss(p, rows):
+        return jnp.sum(jnp.tanh(100 + p["s"]) + p["u"][rows] ** 2), p["s"]
+
+    rows = np.array([0, 1, 1, 0, 0])
+    report = rx.diagnose(loss, PARAMS, rows)
+    assert report.live == ["['s']", "['u']"]
+    saturated, starved = report.measure().values()
+    assert saturated == (0, 1)
+    assert_close(starved.norm, np.hypot(6 * PARAMS["u"][0], 4 * PARAMS["u"][1]))
+    assert starved.zeros == 0.6
+    assert rx.diagnose(jax.nn.softmax, PARAMS["s"]).measure()["x"].norm > 0.01
+    with pytest.raises(TypeError, match="arrays, not shapes"):
+        rx.diagnose(jnp.sum, jax.ShapeDtypeStruct((3,), "f4")).measure()
 
 
 def test_a_cached_library_function_is_blamed_on_each_caller():

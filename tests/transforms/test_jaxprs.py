@@ -7,12 +7,15 @@ import pytest
 from checking import assert_close, cpu_mesh
 from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives
 from jax.interpreters import ad
 from jax.sharding import AxisType
 
 import jax_relax as rx
-from jax_relax._transforms.tracing import jaxprs
-from jax_relax._transforms.tracing.graph import Program
+from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.primitives.table import FUNCTIONS, RULES
+from jax_relax._transforms.tracing.unfold import unfold
 
 X = np.float32([0.3, 1, -0.5, 2])
 
@@ -37,7 +40,7 @@ def as_a_call(x):
 EXAMPLES = {
     "jit": jax.jit(jnp.sin),
     "call": as_a_call,
-    "checkpoint": jax.checkpoint(jnp.sin),
+    "remat2": jax.checkpoint(jnp.sin),
     "custom_jvp_call": jax.nn.relu,
     "custom_vjp_call": with_pullback(jnp.sin),
     "custom_vmap_call": jax.custom_batching.sequential_vmap(jnp.sin),
@@ -71,6 +74,9 @@ EXAMPLES = {
     **{f"cum{name}": getattr(lax, f"cum{name}") for name in ("sum", "prod", "max", "min")},
     "reduce_and": jnp.all,
     "reduce_or": jnp.any,
+    "reduce_xor": lambda x: lax.reduce_xor(x > 0, (0,)),
+    "cumlogsumexp": lax.cumlogsumexp,
+    "integer_pow": lambda x: x**3,
 }
 
 
@@ -81,30 +87,43 @@ def steps_of(function):
             for inner in step.blocks:
                 yield from within(inner)
 
-    return list(within(Program(jax.make_jaxpr(lambda x: function(x))(X)).main))
+    return list(within(unfold(jax.make_jaxpr(lambda x: function(x))(X)).main))
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", jaxprs.PARAMS)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_each_primitive_has_the_parameters_that_are_read(name):
-    found = [tuple(step.params) for step in steps_of(EXAMPLES[name]) if step.name == name]
-    assert found and found[0] == jaxprs.PARAMS[name]
+    steps, rule = steps_of(EXAMPLES[name]), RULES[name]
+    assert any(step.rule is rule and tuple(step.params) == rule.params for step in steps)
+    assert not any(step.has(Trait.UNKNOWN) for step in steps)
+
+
+@pytest.mark.quick
+def test_each_rule_that_reads_parameters_has_an_example():
+    tried = {id(RULES[name]) for name in EXAMPLES}
+    assert not [name for name, rule in RULES.items() if rule.params and id(rule) not in tried]
+
+
+@pytest.mark.quick
+def test_the_table_knows_every_primitive_of_the_installed_jax():
+    modules = lax, lax.linalg, primitives
+    found = {getattr(m, name).name for m in modules for name in dir(m) if name.endswith("_p")}
+    assert sorted(found - RULES.keys()) == []
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("helper", "function"),
     [
-        (jaxprs.ONE_HOT, lambda x: jax.nn.one_hot(x.argmax(), 4)),
-        (jaxprs.WHERE, lambda x: jnp.where(x > 0, x, 0)),
+        (jaxprs.INTERP, lambda x: jnp.interp(x, x, x)),
+        (jaxprs.LOG_SOFTMAX, jax.nn.log_softmax),
         *(
             (name, lambda x, name=name: getattr(jnp, name)(x, 2))
             for name in sorted(jaxprs.DIVISIONS)
         ),
         (jaxprs.BERNOULLI, lambda x: jax.random.bernoulli(jax.random.key(0), x)),
-        (jaxprs.HEAVISIDE, lambda x: jnp.heaviside(x, 0.5)),
-        (jaxprs.DIGITIZE, lambda x: jnp.digitize(x, x)),
-        (jaxprs.SEARCHSORTED, lambda x: jnp.searchsorted(x, x)),
+        ("trunc", jnp.trunc),
+        *((name, lambda x, f=name: getattr(jnp, f)(x, x)) for name in FUNCTIONS if name != "trunc"),
     ],
 )
 def test_each_helper_has_its_name(helper, function):
@@ -183,3 +202,20 @@ def test_a_rule_is_examined_under_shard_map(function, verdict):
     assert getattr(rx.diagnose(lambda x: on_devices(function)(x), X), verdict) == ["x"]
     pmapped = jax.pmap(function, "x", devices=jax.devices("cpu"))
     assert getattr(rx.diagnose(lambda x: pmapped(x[:, None]), X), verdict) == ["x"]
+
+
+new_log_p = core.Primitive("new_log")
+new_log_p.def_impl(jnp.log)
+new_log_p.def_abstract_eval(lambda x: x)
+ad.defjvp(new_log_p, lambda tangent, x: tangent / x)
+
+
+@pytest.mark.parametrize("log", [jnp.log, new_log_p.bind, lambda p: jnp.log2(p) * np.log(2)])
+def test_a_logarithm_of_zero_spoils_nothing_though_its_primitive_is_new(log):
+    def pick(s):
+        weights = jnp.exp(s) * np.float32([1, 1, 0, 1])
+        return jnp.asarray(X)[log(weights / weights.sum()).argmax()]
+
+    expected = jax.grad(lambda s: rx.gather(X, s, where=np.arange(4) != 2))(X)
+    assert_close(jax.grad(rx.relax(pick))(jnp.asarray(X)), expected)
+    assert rx.diagnose(lambda x: new_log_p.bind(x), X).unexamined == ["x"]

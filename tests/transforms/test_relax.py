@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pointer_decoder
 import pytest
-from checking import assert_close
+from checking import assert_close, temporary_bytes
 from jax import lax
 from oracles import normal
 from transforms.models import STORIES, best, quick_jit
@@ -100,9 +100,9 @@ USES = {
         lambda s, u: u.reshape(-1, D)[s.argmax()],
         lambda s, u: weights(s.ravel()) @ u.reshape(-1, D),
     ),
-    "the scores themselves": (
-        lambda s, u: pick(s, s),
-        lambda s, u: jnp.sum(weights(s) * s, -1),
+    "a function of other scores": (
+        lambda s, u: pick(s, s[::-1]),
+        lambda s, u: jnp.sum(weights(s) * s[::-1], -1),
     ),
     "take": (lambda s, u: jnp.take(u, best(s), axis=1), lambda s, u: weights(s) @ u),
     "take, clipped": (lambda s, u: jnp.take(u[0], best(s), axis=0, mode="clip"), shared),
@@ -158,10 +158,8 @@ USES = {
     "axis 0": (lambda s, u: 1.0 * jnp.argmax(s, 0), lambda s, u: position(s.T)),
     "nanargmax": (lambda s, u: u[0][jnp.nanargmax(s, -1)], shared),
     "log-probabilities": (lambda s, u: pick(jax.nn.log_softmax(s), u), pointer),
-    "probabilities": (
-        lambda s, u: pick(jax.nn.softmax(s), u),
-        lambda s, u: pointer(jax.nn.softmax(s), u),
-    ),
+    "probabilities": (lambda s, u: pick(jax.nn.softmax(s), u), pointer),
+    "sigmoids": (lambda s, u: pick(jax.nn.sigmoid(s.T).T, u), pointer),
     "categorical": (
         lambda s, u: u[0][jax.random.categorical(jax.random.key(0), s)],
         lambda s, u: shared(s + jax.random.gumbel(jax.random.key(0), s.shape), u),
@@ -435,18 +433,30 @@ def test_an_empty_batch():
     assert [g.shape for g in actual] == [(0, N), (0, N, D)]
 
 
-def test_a_range_that_is_data_is_told_from_labels_when_run():
-    def matches(s, classes, trained=1):
-        return 1.0 * (best(s)[:, None] == classes) + (s - lax.stop_gradient(s) if trained else 0)
-
+def test_classes_that_are_data_pick_their_weights():
     def gradient(fn, *args):
         return quick_jit(jax.grad(nonlinear(fn)))(SCORES, *args)
 
-    ids, relaxed = jnp.arange(N), rx.relax(matches)
-    assert_close(gradient(relaxed, ids), gradient(lambda s: weights(s) + s - lax.stop_gradient(s)))
-    assert_close(gradient(relaxed, ids[::-1]), gradient(matches, ids[::-1]))
-    alone = functools.partial(relaxed, trained=0)
-    assert_close(gradient(alone, ids[::-1]), gradient(lambda s: weights(s)[:, ::-1]))
+    relaxed = rx.relax(lambda s, classes: 1.0 * (best(s)[:, None] == classes))
+    assert_close(gradient(relaxed, np.arange(N)), gradient(weights))
+    expected = gradient(lambda s: weights(s)[:, [4, 0, 0]] * np.array([1, 1, 0]))
+    assert_close(gradient(relaxed, np.array([4, 0, N])), expected)
+
+
+def test_the_coordinates_of_a_flat_argmax_are_read_without_a_row_for_each_class():
+    def loss(scores, states):
+        start, end = jnp.unravel_index(scores.argmax(), scores.shape)
+        return jnp.sin(states[start] * states[end]).sum()
+
+    def explicit(scores, states):
+        span = rx.one_hot(scores, axis=(0, 1))
+        return jnp.sin((span.sum(1) @ states) * (span.sum(0) @ states)).sum()
+
+    steps = [jax.grad(f, (0, 1)) for f in (rx.relax(loss), explicit)]
+    assert_close(*(quick_jit(step)(SCORES[:, :B], ROWS[:, 0]) for step in steps))
+    large = [jax.ShapeDtypeStruct((384, 384), jnp.float32)] * 2
+    ours, theirs = (temporary_bytes(step, *large) for step in steps)
+    assert ours <= 10 * min(theirs, 2**20)
 
 
 def test_a_shared_table_is_not_copied_for_each_query():

@@ -57,6 +57,10 @@ KINDS = {
             lambda x, u: (lambda v, i: v * rows(u, i))(*lax.top_k(x, 2)),
             lambda x, u: lax.top_k(x, 2)[0] * rx.gather_top_k(u, x, 2),
         ),
+        "of probabilities": (
+            lambda x, u: rows(u, lax.top_k(jax.nn.softmax(x), 2)[1]),
+            lambda x, u: rx.gather_top_k(u, x, 2),
+        ),
         "a mask": (
             lambda x, u: u[0] * jnp.zeros(N).at[lax.top_k(x[0], 2)[1]].set(1.0),
             lambda x, u: u[0] * rx.gather_top_k(jnp.eye(N), x[0], 2).sum(0),
@@ -79,6 +83,10 @@ KINDS = {
         "descending along axis 0": (
             lambda x, u: jnp.take_along_axis(u, jnp.argsort(x, 0, descending=True), 0),
             lambda x, u: rx.sort_by(u.T, x.T, hard=True, descending=True).T,
+        ),
+        "of sigmoids": (
+            lambda x, u: rows(u, jnp.argsort(jax.nn.sigmoid(x))),
+            lambda x, u: rx.sort_by(u, x, hard=True),
         ),
         "keys and values": (
             lambda x, u: sum(lax.sort_key_val(x, u)),
@@ -136,6 +144,23 @@ KINDS = {
             lambda x, u: jnp.where(u > x, u, 0),
             lambda x, u: rx.where(rx.greater(u, x), u, 0.0),
         ),
+        "a fixed threshold": (
+            lambda x, u: jnp.where(x > 0.1, x, 0),
+            lambda x, u: rx.where(rx.greater(x, 0.1), x, 0.0),
+        ),
+        "a masked mean": (
+            lambda x, u: jnp.where(x > 0, x, 0).sum() / (x > 0).sum(),
+            lambda x, u: jax.nn.relu(x).sum() / rx.gate(x).sum(),
+        ),
+        "a part of a sigmoid": (
+            lambda x, u: u[0] * (jax.nn.sigmoid(x)[0] > 0.8),
+            lambda x, u: u[0] * rx.greater(x[0], np.log(4)),
+        ),
+        "two sigmoids": (lambda x, u: 1.0 * (jax.nn.sigmoid(x) > jax.nn.sigmoid(u)), rx.greater),
+        "a flag that occurs twice": (
+            lambda x, u: (lambda a, b: u * (a & ~(a & b) | b & (x > 0)))(x > 0, u > 0),
+            lambda x, u: u * rx.gate(x),
+        ),
         "spikes with a reset": (
             lambda x, u: spikes(x, u, jnp.greater, jnp.where),
             lambda x, u: spikes(x, u, rx.greater, rx.where),
@@ -173,6 +198,7 @@ KINDS = {
             lambda x, u: jnp.floor(x) * jnp.ceil(u),
             lambda x, u: rx.floor(x) * rx.ceil(u),
         ),
+        "trunc": (lambda x, u: u * jnp.trunc(x), lambda x, u: u * with_gradient(jnp.trunc(x), x)),
         "floor division": (lambda x, u: x // (1 + u**2), lambda x, u: rx.floor(x / (1 + u**2))),
         "a learned step": (lambda x, u: jnp.round(x / u) * u, lambda x, u: rx.round(x / u) * u),
         "codes": (
@@ -289,12 +315,12 @@ def checked_sample(x, u):
 
 
 PIECEWISE = {
-    "a ReLU": lambda x, u: jnp.where(x > 0, x, 0) + x * u * (x > u) + x * jnp.heaviside(x, 0.0),
+    "a ReLU": lambda x, u: jnp.where(x > 0, x, 0) + (x - u) * (x > u) + x * jnp.heaviside(x, 0.0),
     "spelt out twice": lambda x, u: (
         jnp.where(x[0] @ u.T > 0, x[0] @ u.T, 0) + x[1, 0] * (x[1, 0] > 0)
     ),
     "activations": lambda x, u: jax.nn.elu(x) + jax.nn.leaky_relu(u) + jax.nn.hard_tanh(x * u),
-    "a loss": lambda x, u: optax.huber_loss(x, u) + jnp.where(abs(x - u) < 1, x * u, 0),
+    "a loss": lambda x, u: optax.huber_loss(x, u) + jnp.where(abs(x - u) < 1, (x - u) ** 2, 1),
     "a signed logarithm": lambda x, u: jnp.sign(x) * jnp.log1p(abs(x)),
     "guards": lambda x, u: (
         jnp.where(jnp.isnan(x), 0, u)
@@ -302,8 +328,7 @@ PIECEWISE = {
         + jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0)
     ),
     "a clipped norm": lambda x, u: jnp.where(jnp.linalg.norm(x) > 1, x / jnp.linalg.norm(x), x),
-    "a masked mean": lambda x, u: jnp.where(x > 0, x, 0).sum() / (x > 0).sum(),
-    "a branch": lambda x, u: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
+    "a branch": lambda x, u: lax.cond(x.sum() > 0, jnp.sin, jnp.tanh, x.sum()),
     "fractions": lambda x, u: x - jnp.floor(x) + u % 1 + (u - 2 * jnp.round(u / 2)),
     "interp": lambda x, u: jnp.interp(x, jnp.sort(u[0]), u[1]),
     "interp of a number": lambda x, u: jnp.interp(x[0, 0], jnp.arange(5.0) - 2, u[1]),
@@ -328,11 +353,6 @@ def test_a_relu_before_a_revived_step_keeps_its_own_gradient():
 
     functions = rx.relax(model(jnp.greater), ops="all"), model(rx.greater)
     assert_close(*quick_jit(lambda: [value_and_gradients(f) for f in functions])())
-
-
-def test_a_threshold_that_is_only_traced_is_not_taken_for_learned():
-    relaxed = jax.jit(rx.relax(lambda x, t: jnp.where(x > t, x, 0).sum(), ops="compare"))
-    np.testing.assert_array_equal(jax.grad(relaxed)(X, 0.1), X > 0.1)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

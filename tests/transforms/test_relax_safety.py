@@ -94,6 +94,20 @@ SCORE_FUNCTIONS = {
     "powers": policy_gradient(
         lambda s, b: jnp.log(jax.nn.sigmoid(s) ** (1.0 * b) * jax.nn.sigmoid(-s) ** (1.0 - b)), coin
     ),
+    "a weighted one-hot": lambda s: (
+        lambda a: jnp.sum(table(a)[:, None] * jax.nn.one_hot(a, 3) * jax.nn.log_softmax(s))
+    )(sample(s)),
+    "a clipped ratio": lambda s: (
+        lambda a, logs: jnp.mean(
+            table(a) * jnp.exp(logs[a] - lax.stop_gradient(logs[a])).clip(0, 2)
+        )
+    )(sample(s), jax.nn.log_softmax(s)),
+    "a stopped reward, and an entropy bonus": lambda s: (
+        lambda a, logs: jnp.mean(lax.stop_gradient(table(a)) * logs[a] - 0.01 * logs[a])
+    )(sample(s), jax.nn.log_softmax(s)),
+    "a greedy baseline": lambda s: (
+        lambda a: jnp.mean((table(a) - table(s.argmax())) * jax.nn.log_softmax(s)[a])
+    )(sample(s)),
     "a rollout": rollout,
 }
 
@@ -124,7 +138,10 @@ def markov_chain(s):
         lambda s: (
             lambda a: (table(a).sum() + jax.nn.log_softmax(s).sum(), jax.nn.log_softmax(s)[a])
         )(sample(s)),
-        lambda s: (jax.nn.log_softmax(s)[s.argmax()], ()),
+        lambda s: (jax.nn.log_softmax(s)[s.argmax()] * table(s.argmax()), ()),
+        lambda s: (lambda a: (jnp.sum((a > 0) * (table(a) - 0.01 * jax.nn.log_softmax(s)[a])), ()))(
+            sample(s)
+        ),
         markov_chain,
         mixture,
         lambda s: (lambda a: ((table(a) + 1e-3 * s[a] ** 2).sum(), ()))(sample(s)),
@@ -134,6 +151,7 @@ def markov_chain(s):
         "a table",
         "only reported",
         "no sample",
+        "a masked reward with a bonus",
         "a Markov chain",
         "a mixture",
         "a penalty",
@@ -223,7 +241,7 @@ def walk(s):
 
 def mask(s):
     visited = s.argmax() == jnp.arange(3)
-    return jax.nn.softmax(jnp.where(visited, -1e9, s))[0]
+    return jax.nn.softmax(jnp.where(visited, -1e9, T))[0]
 
 
 def into_a_rule(s):
@@ -262,7 +280,7 @@ def both(s):
         (before_a_loop, "while_loop", "jax.lax.scan"),
         (in_a_loop, "argmax", "jax.lax.scan"),
         (walk, "% 3", "rx.expectation"),
-        (mask, "-1e9", "rx.one_hot"),
+        (mask, "argmax", "rx.one_hot"),
         (into_a_rule, "return read", "rx.one_hot"),
         (into_a_callback, "pure_callback", "rx.through_solver"),
         (on_devices, "argmax", "function that is mapped"),

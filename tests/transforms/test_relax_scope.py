@@ -41,21 +41,11 @@ def greedy_tokens(s):
 
 
 LEFT_ALONE = {
-    "accuracy": lambda s: jnp.mean(best(s) == LABELS),
-    "error rate": lambda s: jnp.mean(best(s) != LABELS),
-    "accuracy against a range of the batch": lambda s: jnp.mean(best(s) == jnp.arange(N)),
-    "accuracy after arithmetic": lambda s: jnp.mean(best(s) // 2 == LABELS),
-    "accuracy of looked-up labels": lambda s: jnp.mean(jnp.asarray(LABELS)[best(s)] == 2),
-    "agreement of two choices": lambda s: jnp.mean(best(s)[:, None] == best(-s)),
-    "any of several labels": lambda s: (best(s)[:, None] == LABELS).any(-1).mean(),
-    "an equality with its own last result": lambda s: lax.fori_loop(
-        0, 2, lambda _, last: (best(s)[:, None] == last).astype(int), jnp.zeros((N, N), int)
-    ).mean(),
-    "a range of another size": lambda s: jnp.sum(s[:, :2] * (best(s)[:, None] == jnp.arange(2))),
     "stopped scores": lambda s: TABLE[best(lax.stop_gradient(s)) - 1].sum(),
     "a stopped result": lambda s: lax.stop_gradient(TABLE[best(s) - 1]).sum(),
     "integer scores": lambda s: TABLE[best(s > 0) - 1].sum(),
-    "a metric of a while_loop": lambda s: 1.0 * (greedy_tokens(s) == 2),
+    "a stopped while_loop": lambda s: lax.stop_gradient(1.0 * greedy_tokens(s)),
+    "its own scores": lambda s: jnp.take_along_axis(s, best(s)[:, None], 1).sum(),
     "a custom rule": lambda s: own_rule(s).sum(),
     "gather": lambda s: rx.gather(TABLE, s, batch_dims=0).sum(),
     "gather_top_k": lambda s: rx.gather_top_k(TABLE, s, 2, batch_dims=0).sum(),
@@ -74,11 +64,36 @@ def test_left_alone(name):
     assert program(rx.relax(loss)) == program(loss)
 
 
-def test_traced_labels_that_could_be_a_range_get_no_gradient():
-    def loss(s):
-        return (best(s)[:, None] == (s[0] > 0).astype(int)).any(-1).mean() + s.sum()
+EQUALITIES = {
+    "accuracy": (lambda s: best(s) == LABELS, lambda w: w[np.arange(N), LABELS]),
+    "error rate": (lambda s: best(s) != LABELS, lambda w: 1 - w[np.arange(N), LABELS]),
+    "after arithmetic": (lambda s: best(s) // 2 == 1, lambda w: w[:, 2:4].sum(-1)),
+    "a shorter range": (lambda s: best(s)[:, None] == jnp.arange(2), lambda w: w[:, :2]),
+    "several labels": (lambda s: best(s)[:, None] == LABELS, lambda w: w[:, LABELS]),
+}
 
-    np.testing.assert_array_equal(quick_jit(jax.grad(rx.relax(loss)))(SCORES), 1)
+
+@pytest.mark.parametrize("name", EQUALITIES)
+def test_an_equality_is_revived_with_its_index_whatever_else_trains_the_scores(name):
+    plain, explicit = EQUALITIES[name]
+    functions = (
+        rx.relax(lambda s: jnp.sin(1.0 * plain(s)).sum() + s[0, 0]),
+        lambda s: jnp.sin(explicit(rx.one_hot(s))).sum() + s[0, 0],
+    )
+    assert_close(*quick_jit(lambda s: [jax.grad(f)(s) for f in functions])(SCORES))
+
+
+@pytest.mark.parametrize("revives", [True, False])
+def test_outside_jit_the_function_is_called_once(revives):
+    batches = iter([1.0, 10.0, 100.0])
+
+    def loss(s):
+        return next(batches) * (TABLE[best(s)] if revives else s).sum()
+
+    value, gradient = jax.value_and_grad(rx.relax(loss))(SCORES)
+    assert_close(value, (TABLE[SCORES.argmax(-1)] if revives else SCORES).sum())
+    assert_close(gradient, gradient_of_rows() if revives else np.ones((N, N)))
+    assert next(batches) == 10
 
 
 @pytest.mark.parametrize(

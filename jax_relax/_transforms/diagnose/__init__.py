@@ -1,6 +1,7 @@
 """Finds the inputs that can receive no gradient, and the line that blocks each."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_relax._transforms.diagnose.advice import with_advice
-from jax_relax._transforms.diagnose.blockers import Blocker, Kind
-from jax_relax._transforms.diagnose.flow import Flow, propagate, union
-from jax_relax._transforms.diagnose.report import Report
-from jax_relax._transforms.relax.planner import Planner
+from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.dataflow import blocked
+from jax_relax._transforms.analysis.selection import Selection
+from jax_relax._transforms.diagnose.blockers import Block, Blocker, Kind, find_blocks
+from jax_relax._transforms.diagnose.measure import measure
+from jax_relax._transforms.diagnose.report import DiscreteStep, Report
+from jax_relax._transforms.following.plan import Plan
+from jax_relax._transforms.graph.program import Value
+from jax_relax._transforms.primitives.discrete import OPS
 from jax_relax._transforms.tracing.arguments import Leaf
 from jax_relax._transforms.tracing.call import check_function, trace
-from jax_relax._transforms.tracing.graph import Value
 
 
 def diagnose(
@@ -39,6 +43,8 @@ def diagnose(
         A report to print. Its lists `cut_off`, `partly_blocked`, `unused`, `unexamined` and
         `live` divide the float inputs among them, as paths in the form of `jax.tree_util.keystr`.
         For a bare array, or when `argnums` is a sequence, a path starts with the argument's name.
+        `report.steps` has each discrete step's place, kind and verdict. `report.measure()` runs the
+        gradient, and gives each input's norm and share of zero entries.
 
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx
@@ -47,6 +53,8 @@ def diagnose(
         >>> report = rx.diagnose(loss, {"scores": jnp.zeros(3), "values": jnp.ones(3)})
         >>> print(report.cut_off, report.live)
         ["['scores']"] ["['values']"]
+        >>> print(*report.steps[0][1:], report.measure()["['scores']"])
+        argmax jumps Measurement(norm=0.0, zeros=1.0)
     """
     check_function("diagnose", fn)
     positions = _check_argnums(argnums, len(args))
@@ -60,62 +68,98 @@ def diagnose(
         kwargs,
         lambda leaf: is_examined(leaf) or isinstance(leaf.value, jax.ShapeDtypeStruct),
     )
-    examined = {1 << n: leaf for n, leaf in enumerate(traced.inputs) if is_examined(leaf)}
+    examined = {n: leaf for n, leaf in enumerate(traced.inputs) if is_examined(leaf)}
     if not examined:
         raise ValueError(
             f"argnums={argnums} selects no float arrays, so there is no gradient to look for. "
             "Pass the position of the parameters, and make them an argument if fn closes over them."
         )
-    seeds = [Flow(1 << n if 1 << n in examined else 0) for n in range(len(traced.inputs))]
-    inputs = {bit: traced.program.main.inputs[bit.bit_length() - 1] for bit in examined}
-    planner = Planner(traced.program, list(inputs.values()), traced.groups, forward_mode=False)
-    flows = propagate(traced.program, seeds, planner.is_right_already)
-    groups = [{v: flows.get(v, Flow()) for v in group} for group in traced.groups]
 
     def name(leaf: Leaf) -> str:
         if leaf.path and not isinstance(argnums, Sequence):
             return leaf.path.removeprefix(".")
         return traced.name_of(leaf)
 
-    report = _report({name(leaf): bit for bit, leaf in examined.items()}, groups)
-    values = {name(leaf): inputs[bit] for bit, leaf in examined.items()}
-    return dataclasses.replace(report, blockers=with_advice(report.blockers, values, planner))
-
-
-def _report(inputs: dict[str, int], groups: list[dict[Value, Flow]]) -> Report:
-    """Judges each input by the first group of outputs that it influences."""
-    report = Report(cut_off=[], partly_blocked=[], unused=[], unexamined=[], live=[], blockers={})
-    totals = [union(outputs.values()) for outputs in groups]
-    for path, bit in inputs.items():
-        for outputs, total in zip(groups, totals, strict=True):
-            if bit & total.live:
-                # Predictions and scalar metrics are returned without a gradient on purpose.
-                trained = (
-                    flow
-                    for value, flow in outputs.items()
-                    if value.is_inexact and (value.shape or bit & flow.live)
-                )
-                blockers = _blockers(union(trained), bit, Kind.CHOICE, Kind.THRESHOLD)
-                verdict = report.partly_blocked if blockers else report.live
-                if not blockers and (blockers := _blockers(total, bit, Kind.UNKNOWN)):
-                    verdict = report.unexamined
-                break
-            blockers = _blockers(total, bit, Kind.CHOICE, Kind.THRESHOLD)
-            if blockers := blockers or _blockers(total, bit, Kind.MEANT):
-                verdict = report.cut_off
-                break
-        else:
-            verdict = report.unused
-        verdict.append(path)
-        if blockers:
-            report.blockers[path] = blockers
+    paths = {name(leaf): n for n, leaf in examined.items()}
+    inputs = {path: traced.program.main.inputs[n] for path, n in paths.items()}
+    analysis = Analysis(traced.program, list(inputs.values()), traced.groups)
+    report = Report(
+        [], [], [], [], [], {}, _steps(analysis), functools.partial(measure, traced, paths)
+    )
+    found = _sort_inputs(analysis, list(inputs), report)
+    advised = _with_advice(analysis, {inputs[path]: blocks for path, blocks in found.items()})
+    for path, blocks in found.items():
+        report.blockers[path] = list(dict.fromkeys(advised[block.blocker] for block in blocks))
     return report
 
 
-def _blockers(flow: Flow, bit: int, *kinds: Kind) -> list[Blocker]:
-    """In the order of `kinds`, so that a choice comes before the checks around it."""
-    found = [b for b, inputs in flow.blocked.items() if inputs & bit and b.kind in kinds]
-    return sorted(found, key=lambda blocker: kinds.index(blocker.kind))
+def _steps(analysis: Analysis) -> list[DiscreteStep]:
+    """Those that an input reaches, but not the cast in a continuous `floor(x).astype(int)`."""
+    reached, found = set(analysis.inputs), []
+    influenced = analysis.influence.downstream(reached)
+    steps = [s for s in analysis.program.steps if not influenced.isdisjoint(s.inputs)]
+    steps = [s for s in steps if any(analysis.group_of(edge[1:]) for edge in blocked(s))]
+    steps = list(filter(analysis.is_discrete, steps))
+    harmless = (step for step in steps if not analysis.verdict(step).loses_gradient)
+    ends = {edge for step in harmless for edge in blocked(step)}
+    reached = analysis.influence.without(ends).downstream(reached)
+    for step in steps:
+        if not reached.isdisjoint(step.inputs):
+            kind = analysis.describe(step).operation
+            found.append(DiscreteStep(str(step.place), kind, analysis.verdict(step)))
+    return list(dict.fromkeys(found))
+
+
+def _sort_inputs(analysis: Analysis, paths: list[str], report: Report) -> dict[str, list[Block]]:
+    """Puts each path in a list of the report, by the first group of outputs that it influences."""
+    blocks, gradients, influence = find_blocks(analysis)
+    outputs = [value for group in analysis.groups for value in group]
+    live, influenced = (e.spread([v] for v in analysis.inputs) for e in (gradients, influence))
+    leads_to = analysis.unstopped.spread(([value] for value in outputs), backwards=True)
+    blocks, found = sorted(blocks, key=lambda block: block.blocker.kind), {}
+
+    def blocking(bit: int, targets: list[Value], *kinds: Kind) -> list[Block]:
+        bits = sum(1 << n for n, value in enumerate(outputs) if value in targets)
+        reaching = influenced if Kind.STOPPED in kinds else live
+        chosen = (block for block in blocks if block.blocker.kind in kinds)
+        return [b for b in chosen if reaching[b.edge[0]] & bit and leads_to[b.edge[1]] & bits]
+
+    for number, path in enumerate(paths):
+        bit = 1 << number
+        group = next((g for g in analysis.groups if any(influenced[v] & bit for v in g)), [])
+        if any(live[value] & bit for value in group):
+            # Predictions and scalar metrics are returned without a gradient on purpose.
+            trained = [v for v in group if v.is_inexact and (v.shape or live[v] & bit)]
+            lost = blocking(bit, trained, Kind.CHOICE, Kind.THRESHOLD)
+            found[path] = lost or blocking(bit, group, Kind.UNKNOWN)
+            verdict = (
+                report.partly_blocked if lost else report.unexamined if found[path] else report.live
+            )
+        else:
+            kinds = [Kind.CHOICE, Kind.THRESHOLD], [Kind.STOPPED], [Kind.HARMLESS]
+            found[path] = next(filter(None, (blocking(bit, group, *some) for some in kinds)), [])
+            verdict = report.cut_off if group else report.unused
+        verdict.append(path)
+    return {path: some for path, some in found.items() if some}
+
+
+def _with_advice(analysis: Analysis, found: dict[Value, list[Block]]) -> dict[Blocker, Blocker]:
+    """Adds `relax` to the fix of each blocker that it would in fact revive."""
+    losers: dict[Blocker, tuple[Block, set[Value]]] = {}
+    for value, blocks in found.items():
+        for block in blocks:  # One line may trace to several steps, of which one stands for all.
+            losers.setdefault(block.blocker, (block, set()))[1].add(value)
+    advised = {blocker: blocker for blocker in losers}
+    if any(blocker.kind <= Kind.THRESHOLD for blocker in losers):
+        plan = Plan(analysis, Selection(frozenset(OPS)), forward_mode=False)
+        live = plan.gradients.upstream(value for value in analysis.groups[0] if value.is_inexact)
+        for blocker, ((_, step, (_, result)), inputs) in losers.items():
+            is_revived = step in plan.uses and result in live
+            if ops := is_revived and analysis.ops_to_revive(step, inputs, frozenset(["argmax"])):
+                options = "" if ops == ("argmax",) else f" with ops={ops}"
+                fix = f"{blocker.fix}; or wrap the function in rx.relax{options}"
+                advised[blocker] = dataclasses.replace(blocker, fix=fix)
+    return advised
 
 
 def _check_argnums(argnums: int | Sequence[int], count: int) -> set[int]:

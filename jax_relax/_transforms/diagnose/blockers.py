@@ -1,28 +1,38 @@
-"""The operations that stop a gradient, as a report names them."""
+"""Finds the operations that pass on an input's influence and not its gradient, and names them."""
 
+import collections
 import dataclasses
 import enum
-from typing import Self
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jax_relax._transforms.primitives.table import describe
+from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.dataflow import Edge, Edges, blocked
+from jax_relax._transforms.diagnose.custom_rules import dependencies, gradient_routes
+from jax_relax._transforms.graph.places import Place
+from jax_relax._transforms.graph.program import Step
+from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.straight_through import STRAIGHT_THROUGH
-from jax_relax._transforms.tracing.graph import CUSTOM_RULES, Step
-from jax_relax._transforms.tracing.places import Place
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """How suspicious a blocker is when the gradient has another way round it."""
 
-    CHOICE = enum.auto()  # Always worth a mention.
-    THRESHOLD = enum.auto()  # Harmless where it only picks the piece of a piecewise function.
-    MEANT = enum.auto()  # Never worth one.
-    UNKNOWN = enum.auto()  # May not block at all: it could not be examined.
+    CHOICE = enum.auto()
+    THRESHOLD = enum.auto()
+    UNKNOWN = enum.auto()  # It may not block at all: it could not be examined.
+    STOPPED = enum.auto()  # It is meant.
+    HARMLESS = enum.auto()  # It does not jump, or has its gradient.
 
 
 _STOPPED = "probably meant; if not, remove it, or use rx.straight_through(forward, surrogate)"
 _IGNORED = "the surrogate ignores this argument; make it depend on all that needs a gradient"
 _RULE = "probably meant; if not, return this gradient from the rule, as with rx.custom_gradient"
 _UNKNOWN = "diagnose the function that it is given, or look at the values of jax.grad"
+_LOOP = (
+    "jax.grad refuses it; use jax.lax.scan or a fori_loop with static bounds, or wrap a solver in "
+    "rx.through_solver"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,27 +44,83 @@ class Blocker:
     kind: Kind
     fix: str
 
-    @classmethod
-    def at(cls, step: Step, *, is_meant: bool = False) -> Self:
-        """Describes a step that blocks."""
-        place = step.place
-        if step.name in CUSTOM_RULES:
-            return cls("custom derivative rule", place, Kind.MEANT, _RULE)
-        if step.name == "stop_gradient" and STRAIGHT_THROUGH in step.scopes[-1:]:
-            return cls("straight_through", place, Kind.MEANT, _IGNORED)
-        if step.name == "stop_gradient":
-            return cls("stop_gradient", place, Kind.MEANT, _STOPPED)
-        discrete = describe(step)
-        kind = Kind.CHOICE if discrete.is_choice else Kind.THRESHOLD
-        # Our own functions pair each discrete step with a relaxation.
-        kind = Kind.MEANT if place.ours or is_meant else kind
-        return cls(discrete.operation, place, kind, discrete.fix)
 
-    @classmethod
-    def unexamined(cls, step: Step, error: Exception | None = None) -> Self:
-        """Describes a step that could not be opened, or a rule that raised `error` when traced."""
-        if error is None:
-            return cls(describe(step).operation, step.place, Kind.UNKNOWN, _UNKNOWN)
+class Block(NamedTuple):
+    """A blocker at one edge of the program."""
+
+    blocker: Blocker
+    step: Step
+    edge: Edge
+
+
+def find_blocks(analysis: Analysis) -> tuple[list[Block], Edges, Edges]:
+    """The blocks, and the edges that pass a gradient and influence, with custom rules examined."""
+    blocks, unused = list[Block](), set[Edge]()
+    for step in analysis.program.steps:
+        if step.has(Trait.CUSTOM_RULE):
+            blocks += _in_rule(analysis, step, unused)
+        elif step.has(Trait.STOP_GRADIENT) or any(analysis.trains[v] for v in step.inputs):
+            blocks += _at(analysis, step)
+    closed = {block.edge for block in blocks if block.blocker.kind is not Kind.UNKNOWN}
+    return blocks, analysis.gradients.without(closed | unused), analysis.influence.without(unused)
+
+
+def _at(analysis: Analysis, step: Step) -> Iterator[Block]:
+    edges, loop = list(blocked(step)), step.parent
+    if step.has(Trait.STOP_GRADIENT):
+        edges = [(step.inputs[0], step.outputs[0])]
+        is_ours = STRAIGHT_THROUGH in step.scopes[-1:]
+        found = ("straight_through", _IGNORED) if is_ours else ("stop_gradient", _STOPPED)
+        blocker = Blocker(found[0], step.place, Kind.STOPPED, found[1])
+    elif step.has(Trait.UNKNOWN):
+        edges = [(a, b) for a in step.inputs for b in step.outputs]
+        blocker = Blocker(step.name, step.place, Kind.UNKNOWN, _UNKNOWN)
+    elif loop and loop.has(Trait.WHILE) and step.has(Trait.LINK) and not step.is_carry:
+        edges = [(step.inputs[1], step.outputs[0])]
+        blocker = Blocker("while_loop", step.place, Kind.CHOICE, _LOOP)
+    elif edges and not step.has(Trait.INNER):
+        blocker = _discrete(analysis, step, step)
+    else:
+        return
+    yield from (Block(blocker, step, edge) for edge in edges)
+
+
+def _discrete(analysis: Analysis, step: Step, judged: Step) -> Blocker:
+    discrete = analysis.describe(step)
+    kind = Kind.CHOICE if discrete.is_choice else Kind.THRESHOLD
+    is_lost = not step.place.ours and analysis.verdict(judged).loses_gradient
+    return Blocker(discrete.operation, step.place, kind if is_lost else Kind.HARMLESS, discrete.fix)
+
+
+def _in_rule(analysis: Analysis, step: Step, unused: set[Edge]) -> Iterator[Block]:
+    """Gradients follow the rule. Influence follows the function, and so do its integer results."""
+    active = tuple(n for n, value in enumerate(step.inputs) if analysis.trains[value])
+    if not active or not step.outputs:
+        return
+    body, blocker = (
+        step.body(),
+        Blocker("custom derivative rule", step.place, Kind.STOPPED, _RULE),
+    )
+    dependent = dependencies(body)
+    try:
+        connected = gradient_routes(step, active)
+    except Exception as error:
+        # The rule is the user's code, and may need its surroundings. The report will say so.
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         fix = f"look at the values of jax.grad; traced alone, the rule raised {summary}"
-        return cls("custom derivative rule", step.place, Kind.UNKNOWN, fix)
+        blocker, connected = dataclasses.replace(blocker, kind=Kind.UNKNOWN, fix=fix), set()
+    positions = collections.defaultdict(list)
+    for n in active:
+        for o, output in enumerate(step.outputs):
+            positions[step.inputs[n], output].append((n, o))
+    for (operand, output), pairs in positions.items():
+        if not dependent.intersection(pairs) and connected.isdisjoint(pairs):
+            unused.add((operand, output))
+        elif not output.is_inexact:
+            behind = Edges.of(body.steps, lambda s, _: s.inputs).upstream(
+                [body.main.outputs[output.position]]
+            )
+            for inner in (s for s in body.steps if any(b in behind for _, b in blocked(s))):
+                yield Block(_discrete(analysis, inner, step), step, (operand, output))
+        elif connected.isdisjoint(pairs):
+            yield Block(blocker, step, (operand, output))

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 
 from jax_relax._core.jax_internals import without_scan3
-from jax_relax._transforms.primitives.dataflow import Edges
-from jax_relax._transforms.tracing import jaxprs
-from jax_relax._transforms.tracing.graph import Program, Step
+from jax_relax._transforms.analysis.dataflow import Edges
+from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.program import Program, Step
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.tracing.unfold import unfold
 
 Pairs = set[tuple[int, int]]
 
@@ -43,13 +45,13 @@ def gradient_routes(step: Step, active: tuple[int, ...]) -> Pairs:
             return jax.make_jaxpr(backward)(*types)
 
     jaxpr = _on_devices_of(step, trace_backward)
-    pairs = dependencies(Program(jaxpr))
+    pairs = dependencies(unfold(jaxpr))
     return {(active[i], inexact[o]) for o, i in pairs if o < len(inexact)}
 
 
 def _on_devices_of(step: Step, function: Callable[[], Any]) -> Any:
     """Calls `function` inside the `shard_map` that a step is in, whose axes a rule may name."""
-    maps = [outer.params for outer in step.ancestors() if outer.name == "shard_map"]
+    maps = [outer.params for outer in step.ancestors() if outer.has(Trait.SHARD_MAP)]
     if not maps:
         return function()
     with jaxprs.context(step.eqn):

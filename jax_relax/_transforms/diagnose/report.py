@@ -2,10 +2,22 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Callable
+from typing import NamedTuple
 
+from jax_relax._transforms.analysis import Verdict
 from jax_relax._transforms.diagnose.blockers import Blocker, Kind
+from jax_relax._transforms.diagnose.measure import Measurement
 
 _WIDTH = 88
+
+
+class DiscreteStep(NamedTuple):
+    """Where a step is, as `"model.py:12"`; its kind, such as `"argmax"`; and its verdict."""
+
+    place: str
+    kind: str
+    verdict: Verdict
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,7 +30,11 @@ class Report:
         unused: Those that do not influence the output.
         unexamined: Those with a path through an operation that could not be examined.
         live: The rest.
-        blockers: For each path that is not unused or live, the operations behind the verdict.
+        blockers: For each path that is not unused or live, the operations behind that.
+        steps: The discrete steps that those inputs lead to, in order. A verdict is `"jumps"`,
+            `"continuous"`, `"has a gradient"` or `"masks"`.
+        measure: `measure()` runs the gradient on the arguments. It maps each path to the `norm` of
+            its gradient and its share of `zeros`, which show a saturated or starved input.
     """
 
     cut_off: list[str]
@@ -27,6 +43,8 @@ class Report:
     unexamined: list[str]
     live: list[str]
     blockers: dict[str, list[Blocker]]
+    steps: list[DiscreteStep]
+    measure: Callable[[], dict[str, Measurement]] = dataclasses.field(compare=False)
 
     def __repr__(self) -> str:
         total = sum(

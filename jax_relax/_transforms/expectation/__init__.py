@@ -12,12 +12,15 @@ from jax import Array, lax
 from jax_relax._core import rules
 from jax_relax._core.checks import check_count, check_flag, check_key, working_dtype
 from jax_relax._core.jax_internals import without_scan3
-from jax_relax._transforms.expectation.scoring import Scorer
+from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.samples import Sample
 from jax_relax._transforms.expectation.survey import Survey
-from jax_relax._transforms.relax import guards
-from jax_relax._transforms.relax.protection import find_poles
+from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.program import Step, Value
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.tracing import guards
 from jax_relax._transforms.tracing.call import Trace, check_function, trace, values_in
-from jax_relax._transforms.tracing.graph import Arrays, Value
+from jax_relax._transforms.tracing.interpreter import Interpreter, Scope
 
 
 def expectation(
@@ -106,10 +109,29 @@ def _described(x: Any) -> str:
     return f"shape {x.shape}" if hasattr(x, "shape") else f"a {type(x).__name__}"
 
 
+class _Scorer(Interpreter[Scope]):
+    """Adds the log-probability of each sample to the scope's total."""
+
+    def __init__(self, samples: dict[Step, Sample], singular: dict[Step, list[bool]]) -> None:
+        super().__init__(samples, (sample.parameters for sample in samples.values()), singular)
+        self.samples = samples
+
+    def step(self, step: Step, scope: Scope) -> None:
+        super().step(step, scope)
+        if sample := self.samples.get(step):
+            with jaxprs.context(step.eqn):
+                scope.add(sample.log_probability(*scope.read([sample.parameters, sample.outcome])))
+
+    def bind(self, step: Step, args: list[Any]) -> list[Any]:
+        # So that `diagnose` and `relax` see that a sample is taken care of.
+        return super().bind(step, lax.stop_gradient(args) if step in self.samples else args)
+
+
 def _run(traced: Trace, loss: list[Value], keys: Array) -> tuple[dict[Value, Array], Array]:
     """The outputs, and the log-probability of the samples, for each key."""
     program, inputs = traced.program, list(traced.traced_floats())
-    survey = Survey(program, inputs, loss)
+    analysis = Analysis(program, inputs, [loss])
+    survey = Survey(analysis)
 
     def refuse(differentiated: set[Value]) -> None:
         for refusal in survey.refusals:
@@ -119,18 +141,19 @@ def _run(traced: Trace, loss: list[Value], keys: Array) -> tuple[dict[Value, Arr
     if survey.refusals:
         guards.when_differentiated(inputs, refuse)
     parameters = [sample.parameters for sample in survey.samples.values()]
-    new = survey.gradients.upstream(parameters) - survey.gradients.upstream(loss)
+    new = analysis.gradients.upstream(parameters) - analysis.gradients.upstream(loss)
     dtype = working_dtype(*(value.aval.dtype for value in parameters))
-    scorer = Scorer(survey.samples, find_poles(program, new, survey.varied), dtype)
+    scorer = _Scorer(survey.samples, guards.find_singular(new, analysis.varied))
     outputs = values_in((traced.result, traced.changes))
 
     def call(key: Array) -> tuple[list[Array], Array]:
-        arrays = Arrays(dict.fromkeys(program.main.inputs, key))
-        log_probability = scorer.run(program.main, arrays)
-        return [arrays[value] for value in outputs], log_probability
+        scope = Scope(total=jnp.zeros((), dtype))
+        scope.write(program.main.inputs, [key] * len(program.main.inputs))
+        scorer.run(program.main, scope)
+        return scope.read(outputs), scope.total
 
     # A callback is called once for each key, whatever its `vmap_method`.
-    is_serial = any(step.name.endswith("_callback") or step.eqn.effects for step in program.steps)
+    is_serial = any(step.has(Trait.CALLBACK) or step.eqn.effects for step in program.steps)
     results, log_probabilities = lax.map(call, keys) if is_serial else jax.vmap(call)(keys)
     return dict(zip(outputs, results, strict=True)), log_probabilities
 

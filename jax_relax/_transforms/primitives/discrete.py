@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
-from jax_relax._transforms.tracing.graph import Value
+from jax_relax._transforms.graph.program import Value
 
 OPS = ("argmax", "top_k", "sort", "compare", "round", "sample")
 
@@ -71,13 +71,11 @@ class Threshold:
         operands: What it is a step function of.
         relaxed: The explicit function.
         output: The position of that output.
-        may_pick_piece: Whether it may be no more than the case distinction of a piecewise function.
     """
 
     operands: list[Value]
     relaxed: Callable[..., Array]
     output: int = 0
-    may_pick_piece: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +85,10 @@ class Discrete:
     Attributes:
         operation: Its name in reports.
         fix: What to write in its place.
-        is_choice: Whether it is worth a mention even where the gradient has a way round it.
+        is_choice: Whether it picks among classes, or is a sample.
         ops: The entries of `ops` under which `relax` revives it.
         revival: How, or None if it cannot.
+        scores: If it picks the extreme entries of an array, that array and the axes.
     """
 
     operation: str
@@ -97,3 +96,4 @@ class Discrete:
     is_choice: bool = False
     ops: tuple[str, ...] = ()
     revival: Choice | Threshold | None = None
+    scores: tuple[Value, tuple[int, ...]] | None = None

@@ -1,38 +1,45 @@
-"""Integer and boolean primitives as functions of floats, which have a gradient."""
+"""Integer and boolean primitives as functions of floats, which have a gradient.
 
-from typing import Any
+Logic is the polynomial that agrees with it at 0 and 1.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._elementwise.where import where
-from jax_relax._transforms.tracing.graph import Step
+from jax_relax._transforms.graph.program import Step
 
 
 def unchanged(step: Step, *args: Array) -> Array:
-    """For a primitive that takes floats as it is."""
     return step.bind(*args)[0]
 
 
-def logical(step: Step, a: Array, b: Any = None) -> Array:
-    """Logic on flags, as the polynomial that agrees with it at 0 and 1."""
-    match step.name:
-        case "not":
-            return 1 - a
-        case "and":
-            return lax.mul(a, b)
-        case "or":
-            return 1 - lax.mul(1 - a, 1 - b)
-        case "reduce_and":
-            return a.prod(step.params["axes"])
-        case "reduce_or":
-            return 1 - (1 - a).prod(step.params["axes"])
-    differ = lax.add(a, b) - 2 * lax.mul(a, b)
-    return 1 - differ if step.name == "eq" else differ
+def both(step: Step, a: Array, b: Array) -> Array:
+    return lax.mul(a, b)
+
+
+def either(step: Step, a: Array, b: Array) -> Array:
+    return 1 - lax.mul(1 - a, 1 - b)
+
+
+def differ(step: Step, a: Array, b: Array) -> Array:
+    return lax.add(a, b) - 2 * lax.mul(a, b)
+
+
+def same(step: Step, a: Array, b: Array) -> Array:
+    return 1 - differ(step, a, b)
+
+
+def every(step: Step, a: Array) -> Array:
+    return a.prod(step.params["axes"])
+
+
+def some(step: Step, a: Array) -> Array:
+    return 1 - every(step, 1 - a)
 
 
 def selection(step: Step, which: Array, *cases: Array) -> Array:
-    """`select_n`. The gradient of `which` is the gap to the next case."""
+    """The gradient of `which` is the gap to the next case."""
     result = cases[0]
     for number, case in enumerate(cases[1:]):
         flags = which if len(cases) == 2 else jnp.clip(which - number, 0, 1)
@@ -40,8 +47,7 @@ def selection(step: Step, which: Array, *cases: Array) -> Array:
     return result
 
 
-def product(step: Step, a: Array, b: Array) -> Array:
-    """`dot_general`."""
+def dot(step: Step, a: Array, b: Array) -> Array:
     return lax.dot_general(a, b, step.params["dimension_numbers"], step.params["precision"])
 
 

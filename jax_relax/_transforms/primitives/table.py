@@ -1,9 +1,8 @@
-"""One rule for each primitive, which `diagnose`, `relax` and `expectation` all read.
-
-A primitive that is not listed is smooth in floats, and a dead end for an index.
-"""
+"""One rule for each primitive. Nothing else in the transforms knows a primitive by its name."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,200 +10,267 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_relax._transforms.primitives import axes, choices, floats, thresholds
-from jax_relax._transforms.primitives.axes import AxisMap
-from jax_relax._transforms.primitives.discrete import Discrete
-from jax_relax._transforms.tracing import graph, jaxprs
-from jax_relax._transforms.tracing.graph import Step
+from jax_relax._transforms.graph import axes, jaxprs
+from jax_relax._transforms.graph.program import Step
+from jax_relax._transforms.graph.rule import Rule
+from jax_relax._transforms.graph.rule import Trait as T
+from jax_relax._transforms.primitives import choices, floats, thresholds
 
-_ALL, _NONE = slice(None), slice(0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """What a primitive does.
-
-    Attributes:
-        axes: Its batch axes: see `axes.py`.
-        moved: The operands whose entries it only rearranges.
-        numpy: The same function in NumPy, if it is elementwise.
-        on_floats: The same function of integers or flags that are held as floats.
-        is_linear: Whether `on_floats` is linear in each operand, and so exact for a jump of any
-            size. Otherwise it only suits a number that moves one step at a time.
-        indexed: The operands that say where it reads or writes.
-        write: Maps the old entry and the update to the new entry, if it writes.
-        discrete: Describes the step, if it is a discrete one.
-        is_flat: Whether its float results have no derivative either.
-        is_singular: Whether its derivative can be infinite where its operands are finite.
-        is_separate: Whether each output takes its gradient to its own operand alone.
-        mixes: Whether it makes new features of its operands, as a layer of a network does.
-        reshards: Whether it changes how its operand lies on a mesh, as it then must a shadow.
-    """
-
-    axes: Callable[[Step, int], AxisMap] = axes.none
-    moved: slice = dataclasses.field(default_factory=lambda: _NONE)
-    numpy: Callable[..., Any] | None = None
-    on_floats: Callable[..., Array] | None = None
-    is_linear: bool = False
-    indexed: slice = dataclasses.field(default_factory=lambda: _NONE)
-    write: Callable[[Array, Array], Array] | None = None
-    discrete: Callable[[Step], Discrete | None] | None = None
-    is_flat: bool = False
-    is_singular: bool = False
-    is_separate: bool = False
-    mixes: bool = False
-    reshards: bool = False
-
-    @property
-    def moves(self) -> bool:
-        return self.moved != _NONE
-
-    @property
-    def is_elementwise(self) -> bool:
-        return self.axes is axes.same
+_ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
 
 
-def _elementwise(numpy: Callable[..., Any] | None = None, **fields: Any) -> Rule:
-    return Rule(axes.same, numpy=numpy, **fields)
+def _rule(batch: Any, *traits: T, params: str = "", **fields: Any) -> Rule:
+    """`batch` gives the batch axes. A step that is `LINEAR` works on floats as it is."""
+    fields |= {"axes": batch} if batch else {}
+    fields |= {} if "on_floats" in fields or T.LINEAR not in traits else _AS_IT_IS
+    return Rule(frozenset(traits), params=tuple(params.split()), **fields)
 
 
-def _scatter(write: Callable[[Array, Array], Array], **fields: Any) -> Rule:
-    return Rule(axes.scattered, indexed=slice(1, 2), write=write, **fields)
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+def _entrywise(numpy: Callable[..., Any] | None, *traits: T, **fields: Any) -> Rule:
+    return _rule(axes.same, *traits, numpy=numpy, is_elementwise=True, **fields)
+
+
+def _comparison(numpy: Callable[..., Any], symbol: str, *traits: T, **fields: Any) -> Rule:
+    discrete = functools.partial(thresholds.comparison, symbol=symbol)
+    return _entrywise(numpy, *traits or [T.INEQUALITY], discrete=discrete, **fields)
+
+
+def _rounding(numpy: Callable[..., Any], name: str) -> Rule:
+    return _entrywise(numpy, T.FLAT, discrete=functools.partial(thresholds.rounding, name=name))
+
+
+def _reduction(*traits: T, **fields: Any) -> Rule:
+    return _rule(axes.reduced, *traits, params="axes", **fields)
+
+
+def _scatter(write: Callable[[Array, Array], Array], *traits: T, **fields: Any) -> Rule:
+    fields |= {"params": "dimension_numbers mode", "indexed": slice(1, 2), "write": write}
+    return _rule(axes.scattered, *traits, **fields)
 
 
 def _truncated_division(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
-_LINEAR: dict[str, Any] = {"on_floats": floats.unchanged, "is_linear": True}
-_LOGICAL: dict[str, Any] = {"on_floats": floats.logical, "is_linear": True}
-_LOCAL: dict[str, Any] = {"on_floats": floats.unchanged}
-_COMPARES: dict[str, Any] = {"discrete": thresholds.comparison}
+def _selection(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+    return np.choose(which.astype(int), cases, mode="clip")
 
-_SMOOTH = "exp2 expm1 logistic tanh sin cos tan sinh cosh atan asinh erf erfc add_any real imag"
-_SINGULAR = "exp log log1p sqrt rsqrt cbrt pow atan2 asin acos acosh atanh erf_inv lgamma digamma"
+
+_AS_IT_IS: dict[str, Any] = {"on_floats": floats.unchanged}
+_ORDERED, _LOGIC = (T.LINEAR, T.MONOTONE), (T.LINEAR, T.LOGIC)
+
+MERGE = _rule(None, T.LINK, T.MERGE, moved=_ALL)
+RESIZE = _rule(None, T.LINK, moved=_ALL)  # A piece of its input, or put together from such pieces.
+LOOP_EXIT = _rule(None, T.LINK, T.MERGE, T.SELECT, moved=_REST, indexed=_FIRST)
+BRANCH = dataclasses.replace(LOOP_EXIT, numpy=_selection)
+UNKNOWN = _rule(None, T.UNKNOWN)
 
 RULES: dict[str, Rule] = {
+    # Control flow. The capitalised names are those of classes.
+    **_each("jit call closed_call core_call eval_jaxpr", _rule(None, T.CALL, params="jaxpr")),
+    **_each("remat2 RematTraced", _rule(None, T.CHECKPOINT, params="jaxpr policy")),
+    **_each(
+        "custom_jvp_call custom_vjp_call CustomJVPTraced CustomVJPTraced",
+        _rule(None, T.CUSTOM_RULE, params="jaxpr"),
+    ),
+    "custom_vmap_call": _rule(None, T.CUSTOM_VMAP, params="jaxpr"),
+    "shard_map": _rule(None, T.SHARD_MAP, params="jaxpr mesh check_vma"),
+    "cond": _rule(None, T.COND, params="branches"),
+    "scan": _rule(None, T.SCAN, params="jaxpr length reverse unroll"),
+    "while": _rule(None, T.WHILE, params="cond_jaxpr cond_nconsts body_jaxpr body_nconsts"),
     # Choices.
-    **dict.fromkeys(["argmax", "argmin"], Rule(axes.reduced, discrete=choices.argmax)),
-    **dict.fromkeys(["top_k", "approx_top_k"], Rule(discrete=choices.top_k)),
-    "sort": Rule(axes.across, discrete=choices.sort, is_separate=True),
-    **dict.fromkeys(
-        ["pure_callback", "io_callback"], Rule(discrete=choices.callback, is_flat=True, mixes=True)
+    "argmax": _reduction(T.COMPETITION, signs=(1,), discrete=choices.argmax),
+    "argmin": _reduction(T.COMPETITION, signs=(-1,), discrete=choices.argmax),
+    "top_k": _rule(axes.across, T.COMPETITION, params="axis", discrete=choices.top_k),
+    "approx_top_k": _rule(
+        None, T.COMPETITION, params="reduction_dimension is_max_k", discrete=choices.top_k
+    ),
+    "sort": _rule(
+        axes.across,
+        *(T.COMPETITION, T.SORT, T.SEPARATE),
+        params="dimension num_keys",
+        discrete=choices.sort,
+    ),
+    **_each(
+        "pure_callback io_callback",
+        _rule(None, T.CALLBACK, T.FLAT, T.MIXES, discrete=choices.callback),
     ),
     # Thresholds.
-    "gt": _elementwise(np.greater, **_COMPARES),
-    "ge": _elementwise(np.greater_equal, **_COMPARES),
-    **dict.fromkeys(["lt", "lt_to"], _elementwise(np.less, **_COMPARES)),
-    **dict.fromkeys(["le", "le_to"], _elementwise(np.less_equal, **_COMPARES)),
-    **dict.fromkeys(["eq", "eq_to"], _elementwise(np.equal, **_COMPARES, **_LOGICAL)),
-    "ne": _elementwise(np.not_equal, **_COMPARES, **_LOGICAL),
-    "sign": _elementwise(np.sign, discrete=thresholds.sign, is_flat=True),
-    **dict.fromkeys(
-        ["round", "floor", "ceil"], _elementwise(discrete=thresholds.rounding, is_flat=True)
+    "gt": _comparison(np.greater, ">"),
+    "ge": _comparison(np.greater_equal, ">="),
+    **_each("lt lt_to", _comparison(np.less, "<")),
+    **_each("le le_to", _comparison(np.less_equal, "<=")),
+    **_each("eq eq_to", _comparison(np.equal, "==", T.EQUALITY, *_LOGIC, on_floats=floats.same)),
+    "ne": _comparison(np.not_equal, "!=", T.EQUALITY, *_LOGIC, on_floats=floats.differ),
+    "is_finite": _entrywise(np.isfinite, T.CHECK),
+    "sign": _entrywise(np.sign, T.SIGN, T.FLAT, discrete=thresholds.sign),
+    "round": _rounding(np.round, "round"),
+    "floor": _rounding(np.floor, "floor"),
+    "ceil": _rounding(np.ceil, "ceil"),
+    "convert_element_type": _entrywise(
+        lambda x: x,
+        *(T.CAST, T.RELAYOUT, T.KEEPS_FLAGS, *_ORDERED),
+        on_floats=lambda _, x: x,
+        discrete=thresholds.cast,
     ),
-    "convert_element_type": _elementwise(
-        lambda x: x, on_floats=lambda _, x: x, is_linear=True, discrete=thresholds.cast
-    ),
-    jaxprs.SEARCHSORTED: Rule(discrete=thresholds.binning),
-    **dict.fromkeys(["stop_gradient", "bitcast_convert_type"], Rule(is_flat=True)),
+    "stop_gradient": _entrywise(lambda x: x, T.STOP_GRADIENT, T.FLAT),
+    **_each("bitcast_convert_type nextafter", _rule(None, T.FLAT)),
     # Arithmetic and logic.
-    "add": _elementwise(np.add, **_LINEAR),
-    "sub": _elementwise(np.subtract, **_LINEAR),
-    "neg": _elementwise(np.negative, **_LINEAR),
-    "mul": _elementwise(np.multiply, **_LINEAR),
-    "div": _elementwise(_truncated_division, **_LOCAL, is_singular=True),
-    "rem": _elementwise(np.fmod, **_LOCAL),
-    "max": _elementwise(np.maximum, **_LOCAL),
-    "min": _elementwise(np.minimum, **_LOCAL),
-    "abs": _elementwise(np.abs, **_LOCAL),
-    "clamp": _elementwise(lambda low, x, high: np.clip(x, low, high), **_LOCAL),
-    **dict.fromkeys(["square", "integer_pow"], _elementwise(**_LOCAL)),
-    "and": _elementwise(np.bitwise_and, **_LOGICAL),
-    "or": _elementwise(np.bitwise_or, **_LOGICAL),
-    "xor": _elementwise(np.bitwise_xor, **_LOGICAL),
-    "not": _elementwise(np.invert, **_LOGICAL),
-    **dict.fromkeys(
-        ["shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count"],
-        _elementwise(),
+    **_each("add add_any", _entrywise(np.add, T.ADD, *_ORDERED, signs=(1, 1))),
+    "sub": _entrywise(np.subtract, T.ADD, *_ORDERED, signs=(1, -1)),
+    "neg": _entrywise(np.negative, T.ADD, *_ORDERED, signs=(-1,)),
+    "mul": _entrywise(np.multiply, T.PRODUCT, T.KEEPS_FLAGS, *_ORDERED),
+    "div": _entrywise(_truncated_division, T.QUOTIENT, T.SINGULAR, T.MONOTONE, **_AS_IT_IS),
+    "rem": _entrywise(np.fmod, **_AS_IT_IS),
+    "max": _entrywise(np.maximum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
+    "min": _entrywise(np.minimum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
+    "clamp": _entrywise(lambda low, x, high: np.clip(x, low, high), T.CLIP, **_AS_IT_IS),
+    "abs": _entrywise(np.abs, **_AS_IT_IS),
+    "square": _entrywise(np.square, **_AS_IT_IS),
+    "integer_pow": _entrywise(lambda x, y: x**y, params="y", **_AS_IT_IS),
+    "pow": _entrywise(np.float_power, T.POWER, T.SINGULAR),
+    "and": _entrywise(np.bitwise_and, *_LOGIC, on_floats=floats.both),
+    "or": _entrywise(np.bitwise_or, *_LOGIC, on_floats=floats.either),
+    "xor": _entrywise(np.bitwise_xor, *_LOGIC, on_floats=floats.differ),
+    "not": _entrywise(np.invert, *_LOGIC, on_floats=lambda _, a: 1 - a),
+    "select_n": _entrywise(_selection, T.SELECT, T.LINEAR, moved=_REST, on_floats=floats.selection),
+    "exp": _entrywise(np.exp, T.EXP, T.SINGULAR, T.MONOTONE),
+    "tanh": _entrywise(np.tanh, T.MONOTONE),
+    "logistic": _entrywise(lambda x: 1 / (1 + np.exp(-x)), T.SIGMOID, T.MONOTONE),
+    **{
+        name: _entrywise(getattr(np, name), T.LOG, T.SINGULAR, T.MONOTONE)
+        for name in ("log", "log2", "log1p")
+    },
+    **{
+        name: _entrywise(getattr(np, name), T.SINGULAR, T.MONOTONE)
+        for name in ("sqrt", "cbrt", "exp2", "expm1")
+    },
+    **{name: _entrywise(getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh")},
+    **{name: _entrywise(np.vectorize(getattr(math, name))) for name in ("erf", "erfc")},
+    "rsqrt": _entrywise(lambda x: x**-0.5, T.SINGULAR, T.MONOTONE),
+    **_each(
+        """asin acos atan atan2 asinh acosh atanh asinpi acospi atanpi atan2pi sinpi cospi tanpi
+        exp2m1 log2p1 erf_inv lgamma digamma polygamma igamma igammac igamma_grad_a zeta
+        regularized_incomplete_beta bessel_i0e bessel_i1e""",
+        _entrywise(None, T.SINGULAR),
     ),
-    **dict.fromkeys(_SMOOTH.split(), _elementwise()),
-    **dict.fromkeys(_SINGULAR.split(), _elementwise(is_singular=True)),
-    "select_n": _elementwise(
-        lambda which, *cases: np.choose(which.astype(int), cases),
-        moved=slice(1, None),
-        on_floats=floats.selection,
-        is_linear=True,
-        discrete=thresholds.heaviside,
+    **_each(
+        """real imag conj complex fma fmuladd one_minus_square reduce_precision mulhi clz
+        shift_left shift_right_logical shift_right_arithmetic population_count""",
+        _entrywise(None),
     ),
-    # Reductions.
-    **dict.fromkeys(["reduce_sum", "reduce_prod"], Rule(axes.reduced, **_LINEAR)),
-    **dict.fromkeys(["reduce_and", "reduce_or"], Rule(axes.reduced, **_LOGICAL)),
-    **dict.fromkeys(["reduce_max", "reduce_min"], Rule(axes.reduced, **_LOCAL)),
-    **dict.fromkeys(["cumsum", "cumprod"], Rule(axes.across, **_LINEAR)),
-    **dict.fromkeys(["cummax", "cummin"], Rule(axes.across, **_LOCAL)),
-    "dot_general": Rule(on_floats=floats.product, is_linear=True, mixes=True),
-    "conv_general_dilated": Rule(mixes=True),
+    # Reductions and products.
+    "reduce_sum": _reduction(T.SUM, T.LINEAR),
+    "reduce_prod": _reduction(T.KEEPS_FLAGS, T.LINEAR),
+    "reduce_and": _reduction(*_LOGIC, on_floats=floats.every),
+    "reduce_or": _reduction(*_LOGIC, on_floats=floats.some),
+    "reduce_xor": _reduction(),
+    "reduce_max": _reduction(T.EXTREME, T.COMPETITION, signs=(1,), **_AS_IT_IS),
+    "reduce_min": _reduction(T.EXTREME, T.COMPETITION, signs=(-1,), **_AS_IT_IS),
+    "cumsum": _rule(axes.across, T.CUMSUM, T.LINEAR, params="axis"),
+    "cumprod": _rule(axes.across, T.KEEPS_FLAGS, T.LINEAR, params="axis"),
+    **_each("cummax cummin", _rule(axes.across, params="axis", **_AS_IT_IS)),
+    "cumlogsumexp": _rule(axes.across, params="axis"),
+    "dot_general": _rule(
+        None, T.DOT, T.MIXES, T.LINEAR, params="dimension_numbers precision", on_floats=floats.dot
+    ),
+    **_each(
+        """conv_general_dilated ragged_dot_general scaled_dot fft cholesky cholesky_update eig eigh
+        geqp3 geqrf hessenberg householder_product lu lu_pivots_to_permutation ormqr qr schur svd
+        symmetric_product triangular_solve tridiagonal tridiagonal_solve custom_linear_solve
+        CustomRoot""",
+        _rule(None, T.MIXES),
+    ),
     # Rearrangements.
-    **dict.fromkeys(
-        ["copy", "name", "sharding_constraint", "device_put", "optimization_barrier"],
-        _elementwise(lambda x: x, moved=_ALL, is_separate=True),
+    **_each(
+        """name CheckpointName sharding_constraint layout_constraint relayout device_put
+        optimization_barrier with_memory_space_constraint stage""",
+        _entrywise(lambda x: x, T.SEPARATE, moved=_ALL),
     ),
-    **dict.fromkeys(["reshard", "pvary"], _elementwise(lambda x: x, moved=_ALL, reshards=True)),
-    **dict.fromkeys(["reshape", "squeeze"], Rule(axes.reshaped, _ALL)),
-    **dict.fromkeys(["slice", "split", "concatenate", "tile"], Rule(axes.unresized, _ALL)),
-    "broadcast_in_dim": Rule(axes.broadcast, _ALL),
-    "transpose": Rule(axes.transposed, _ALL),
-    "rev": Rule(axes.across, _ALL),
-    "stack": Rule(axes.stacked, _ALL),
-    "unstack": Rule(axes.reduced, _ALL),
-    **dict.fromkeys(["pad", graph.MERGE, graph.RESIZE], Rule(moved=_ALL)),
-    graph.BRANCH: Rule(moved=slice(1, None), indexed=slice(1)),
+    "copy": _entrywise(lambda x: x, T.RELAYOUT, moved=_ALL),
+    **_each("reshard pvary", _entrywise(lambda x: x, T.RESHARDS, moved=_ALL)),
+    "broadcast_in_dim": _rule(
+        axes.broadcast, T.RELAYOUT, T.BROADCAST, params="broadcast_dimensions", moved=_ALL
+    ),
+    "reshape": _rule(axes.reshaped, T.RELAYOUT, params="dimensions", moved=_ALL),
+    "squeeze": _rule(axes.reshaped, T.RELAYOUT, moved=_ALL),
+    "transpose": _rule(axes.transposed, T.RELAYOUT, params="permutation", moved=_ALL),
+    **_each("slice split tile", _rule(axes.unresized, moved=_ALL)),
+    "concatenate": _rule(axes.unresized, T.CONCATENATION, params="dimension", moved=_ALL),
+    "rev": _rule(axes.across, T.REVERSAL, params="dimensions", moved=_ALL),
+    "stack": _rule(axes.stacked, params="axis", moved=_ALL),
+    "unstack": _rule(axes.reduced, params="axis", moved=_ALL),
+    "pad": _rule(None, moved=_ALL),
     # Reads and writes.
-    "gather": Rule(axes.gathered, slice(1), indexed=slice(1, 2)),
-    "dynamic_slice": Rule(axes.unresized, slice(1), indexed=slice(1, None)),
-    "dynamic_update_slice": Rule(
-        axes.unresized, slice(2), indexed=slice(2, None), write=lambda _, new: new
+    "gather": _rule(
+        axes.gathered,
+        params="dimension_numbers fill_value mode slice_sizes",
+        moved=_FIRST,
+        indexed=slice(1, 2),
+    ),
+    "dynamic_slice": _rule(axes.unresized, params="slice_sizes", moved=_FIRST, indexed=_REST),
+    "dynamic_update_slice": _rule(
+        axes.unresized, moved=slice(2), indexed=slice(2, None), write=lambda _, new: new
     ),
     "scatter": _scatter(lambda _, new: new, moved=slice(0, 3, 2)),
-    "scatter-add": _scatter(jnp.add, on_floats=floats.scatter_add, is_linear=True),
+    "scatter-add": _scatter(jnp.add, T.LINEAR, on_floats=floats.scatter_add),
     "scatter-sub": _scatter(jnp.subtract),
     "scatter-mul": _scatter(jnp.multiply),
     "scatter-min": _scatter(jnp.minimum),
     "scatter-max": _scatter(jnp.maximum),
+    **_each("swap addupdate", _rule(None, T.REF_WRITE)),
+    # Sources.
+    "iota": _rule(None, T.RANGE, params="dimension"),
+    "platform_index": _rule(None, T.PLATFORM),
+    **_each(
+        "random_bits raw_bits random_gamma random_poisson rng_bit_generator rng_uniform",
+        _rule(None, T.NOISE),
+    ),
+    # These are continuous in their floats, and an index is not followed through them.
+    **_each(
+        """reduce reduce_window reduce_window_sum reduce_window_max reduce_window_min polynomial
+        select_and_gather_add select_and_scatter select_and_scatter_add random_gamma_grad
+        random_seed random_split random_fold_in random_clone random_wrap random_unwrap threefry2x32
+        threefry4x32 philox2x32 philox4x32 iota_2x32_shape to_edtype from_edtype
+        psum psum_invariant pmax pmin pxor pmax_scatter pmin_scatter ppermute pbroadcast psend precv
+        preduced all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all
+        reduce_scatter unreduced_psum unreduced_reduce_scatter axis_index
+        new_ref empty_ref get freeze free_ref accum_grad_in_ref empty empty2 zeros_like broadcast_to
+        create_token after_all dce_sink debug_callback debug_print check inspect_sharding
+        dim_as_value dimension_size shape_assertion""",
+        Rule(),
+    ),
+    # These run a program that is not opened.
+    **_each(
+        """composite linear_call custom_lin custom_jvp_call_jaxpr custom_partitioning remat_opt
+        call_exported ffi_call run_state core_map pallas_call cudnn_fusion""",
+        UNKNOWN,
+    ),
 }
 
-DISCRETE_SAMPLERS = frozenset(
-    {"categorical", "choice", "bernoulli", "binomial", "multinomial", "geometric", "poisson"}
-)
-_UNLISTED = Rule()
-_OTHER = "rx.straight_through(forward, surrogate), with a smooth surrogate"
+_RECIPROCAL = dataclasses.replace(RULES["integer_pow"], traits=frozenset([T.SINGULAR]))
+
+# Functions of JAX that count as one step. Their insides say less than their names.
+FUNCTIONS: dict[str, Rule] = {
+    "searchsorted": _rule(None, T.BINS, discrete=thresholds.searchsorted),
+    "digitize": _rule(None, T.BINS, discrete=thresholds.digitize),
+    "heaviside": _rule(None, T.SIGN, T.FLAT, numpy=np.heaviside, discrete=thresholds.heaviside),
+    "trunc": _rule(None, T.FLAT, discrete=functools.partial(thresholds.rounding, name="round")),
+}
 
 
-def rule_of(step: Step) -> Rule:
-    """The rule for a step's primitive."""
-    return RULES.get(step.name.removeprefix(jaxprs.UNKNOWN), _UNLISTED)
-
-
-def is_flat(step: Step) -> bool:
-    """Whether a step blocks the gradient even of its float results."""
-    # Only to pass on a NaN, `jnp.heaviside` selects its input, which would look like a live path.
-    return rule_of(step).is_flat or (step.name == "select_n" and jaxprs.HEAVISIDE in step.helpers)
-
-
-def discrete_of(step: Step) -> Discrete | None:
-    """Describes a step that is discrete in itself, as opposed to one that takes integers."""
-    recognise = rule_of(step).discrete
-    discrete = recognise and recognise(step)
-    return _within_sampler(discrete, step) if discrete else None
-
-
-def describe(step: Step) -> Discrete:
-    """Describes any step that blocks a gradient."""
-    unlisted = Discrete(step.name.removeprefix(jaxprs.UNKNOWN), _OTHER)
-    return discrete_of(step) or _within_sampler(unlisted, step)
-
-
-def _within_sampler(discrete: Discrete, step: Step) -> Discrete:
-    sampler = step.place.sampler
-    return choices.as_sample(discrete, sampler) if sampler in DISCRETE_SAMPLERS else discrete
+def rule_of(name: str, params: dict[str, Any], helper: str | None, parent: Step | None) -> Rule:
+    """The rule for a primitive with these parameters, which may be a call of a `helper`."""
+    rule = FUNCTIONS.get(helper or "") or RULES.get(name, UNKNOWN)
+    if not params.keys() >= set(rule.params):
+        return UNKNOWN
+    if rule is RULES["integer_pow"] and params["y"] < 0:
+        return _RECIPROCAL
+    is_test = rule.traits & {T.EQUALITY, T.INEQUALITY, T.SIGN}
+    if is_test and parent and not parent.helpers.isdisjoint(jaxprs.DIVISIONS):
+        return dataclasses.replace(rule, traits=rule.traits | {T.INNER}, discrete=None)
+    return rule

@@ -16,16 +16,16 @@ from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import check_temperature
+from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.selection import Selection
+from jax_relax._transforms.following.plan import Plan
+from jax_relax._transforms.following.surrogates import Scope
+from jax_relax._transforms.graph.program import Value
 from jax_relax._transforms.primitives.discrete import Relaxation
-from jax_relax._transforms.relax import guards
-from jax_relax._transforms.relax.interpreter import Interpreter
-from jax_relax._transforms.relax.planner import Plan, Planner
-from jax_relax._transforms.relax.protection import protect
-from jax_relax._transforms.relax.selection import Selection
-from jax_relax._transforms.relax.shadows import Scope
+from jax_relax._transforms.relax.interpreter import Reviver
 from jax_relax._transforms.relax.warning import warn_if_differentiated
+from jax_relax._transforms.tracing import guards
 from jax_relax._transforms.tracing.call import check_function, is_traced, trace
-from jax_relax._transforms.tracing.graph import Value
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,9 +56,9 @@ def relax(
     `vmap`, `checkpoint` and `scan`. The float that comes of it has the gradient of `gather` over
     its value for each class.
 
-    What has the right gradient already is left alone: a piecewise function such as a ReLU, a sample
-    that reads its own log-probability, and an accuracy. So is a step behind a `stop_gradient` or
-    inside a custom derivative rule.
+    Only a step that jumps is revived. It is left alone if it is continuous, as in a ReLU or
+    `s[argmax(s)]`; if it has a gradient already, as behind a `stop_gradient` or in a policy
+    gradient; or if it only masks other scores. `diagnose(fn, ...).steps` has each step's verdict.
 
     Args:
         fn: Any function that `jax.jit` could trace. Arguments that are not traced stay as they
@@ -101,37 +101,28 @@ def relax(
             return run(*args, **kwargs)
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        traced = trace(fn, args, kwargs)
+        is_eager = not _is_staged()
+        traced = trace(fn, args, kwargs, is_eager=is_eager)
         selection.check_against(traced.program)
         names = traced.traced_floats()
         # Concrete scores still give a learned temperature its gradient.
         floats = [value for value in traced.program.constants if value.is_inexact]
         inputs = floats if is_traced((checked_method, temperature)) else list(names)
-        planner = Planner(traced.program, inputs, traced.groups, forward_mode)
-        plan = planner.plan(selection)
-        warn_if_differentiated(planner, plan, names)
-
-        def interpret() -> tuple[T, dict[Any, Any]]:
-            scope = Scope(
-                plan.tracker.facts, _relaxation(plan, checked_method, temperature, forward_mode)
-            )
-            Interpreter(plan, protect(planner, plan)).run(traced.program.main, scope)
-            return jax.tree.map(
-                lambda leaf: scope.arrays[leaf] if isinstance(leaf, Value) else leaf,
-                (traced.result, traced.changes),
-            )
-
-        if not _is_staged():
-            # Run eagerly, a function such as `jnp.mean` is compiled whole, and rounds differently
-            # from its equations one by one. Only `fn` itself gives the same bits.
-            if not plan.uses:
-                return fn(*args, **kwargs)
-            if not any(step.eqn.effects for step in traced.program.main.steps):
-                surrogate = interpret()[0]
-                return jax.tree.map(
-                    _with_derivatives, traced.result, fn(*args, **kwargs), surrogate
-                )
-        result, changes = interpret()
+        plan = Plan(Analysis(traced.program, inputs, traced.groups), selection, forward_mode)
+        warn_if_differentiated(plan, names)
+        main = traced.program.main
+        if is_eager and not plan.uses:
+            arrays = traced.replay()
+        else:
+            scope = Scope(plan.tracker.facts, _relaxation(plan, checked_method, temperature))
+            Reviver(plan).run(main, scope)
+            arrays = scope.arrays
+            if is_eager and not any(step.eqn.effects for step in main.steps):
+                # The equations one by one may round differently from the calls that held them.
+                arrays = {v: _with_derivatives(v, x, arrays[v]) for v, x in traced.replay().items()}
+        result, changes = jax.tree.map(
+            lambda x: arrays[x] if isinstance(x, Value) else x, (traced.result, traced.changes)
+        )
         traced.arguments.update(changes)
         return result
 
@@ -149,9 +140,9 @@ def _check_method(method: str | Method) -> Method:
     return method.checked()
 
 
-def _relaxation(
-    plan: Plan, method: Method, temperature: Temperature | None, forward_mode: bool
-) -> Relaxation:
+def _relaxation(plan: Plan, method: Method, temperature: Temperature | None) -> Relaxation:
+    forward_mode = plan.forward_mode
+
     def guarded(x: Any) -> Any:
         return guards.finite(x, forward_mode=forward_mode) if is_traced(x) else x
 
@@ -165,7 +156,5 @@ def _is_staged() -> bool:
     return is_traced(lax.neg(np.float32(0)))
 
 
-def _with_derivatives(output: Any, exact: Any, surrogate: Any) -> Any:
-    if isinstance(output, Value) and output.is_inexact:
-        return rules.stand_in(lax.stop_gradient(exact), surrogate)
-    return exact
+def _with_derivatives(output: Value, exact: Any, revived: Any) -> Any:
+    return rules.stand_in(lax.stop_gradient(exact), revived) if output.is_inexact else exact

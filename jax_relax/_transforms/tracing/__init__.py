@@ -1,1 +1,1 @@
-"""Traces a function, and unfolds its jaxprs into one dataflow graph."""
+"""Traces a function into a graph, and runs that graph again."""

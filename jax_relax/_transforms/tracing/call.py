@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_relax._core.jax_internals import without_scan3
+from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.program import Program, Value
 from jax_relax._transforms.tracing.arguments import Arguments, Leaf
-from jax_relax._transforms.tracing.graph import Program, Value
+from jax_relax._transforms.tracing.unfold import unfold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Trace:
     """A traced call.
 
     Attributes:
+        jaxpr: As JAX traced it.
         program: Its inputs are `inputs`. Other arrays are constants, and may be tracers.
         inputs: The leaves that were made abstract.
         result: What the function returned, with a `Value` for each traced array.
@@ -29,6 +32,7 @@ class Trace:
         function: The one that was traced.
     """
 
+    jaxpr: Any
     program: Program
     inputs: list[Leaf]
     result: Any
@@ -43,6 +47,11 @@ class Trace:
             case (Value(shape=(), is_inexact=True) as loss, aux):
                 return [[loss], values_in(aux)]
         return [values_in(self.result)]
+
+    def replay(self, *inputs: Any) -> dict[Value, Any]:
+        """Runs the jaxpr unchanged, and returns the contents of its outputs."""
+        results = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *inputs)
+        return dict(zip(self.program.main.outputs, results, strict=True))
 
     def traced_floats(self) -> dict[Value, str]:
         """The closed-over values that could be differentiated, and their names."""
@@ -72,8 +81,13 @@ def trace(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     is_input: Callable[[Leaf], bool] = lambda _: False,
+    *,
+    is_eager: bool = False,
 ) -> Trace:
-    """Traces `fn(*args, **kwargs)`. Flags, sizes and NumPy arrays stay usable in Python."""
+    """Traces `fn(*args, **kwargs)`. Flags, sizes and NumPy arrays stay usable in Python.
+
+    If the call `is_eager`, a replay has the very bits that `fn` would have outside `jit`.
+    """
     # A model may come as the function itself, or as the object of a bound method.
     function, receiver = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (_call, fn)
     arguments = Arguments([*args, kwargs, receiver])
@@ -88,7 +102,8 @@ def trace(
         replaced = dict(zip(chosen, inputs, strict=True))
         values = [replaced.get(n, value) for n, value in enumerate(given)]
         (*args, kwargs, receiver), copies = arguments.rebuild(values)
-        result = function(receiver, *args, **kwargs)
+        with jaxprs.keeping_calls() if is_eager else contextlib.nullcontext():
+            result = function(receiver, *args, **kwargs)
         leaves, structure = jax.tree.flatten((result, arguments.changes(copies, values)))
         returned = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
@@ -96,21 +111,22 @@ def trace(
     inputs = [arguments.leaves[n] for n in chosen]
     examples = [leaf.value for leaf in inputs]
 
-    def program_of_call() -> Program:
+    def jaxpr_of_call() -> Any:
         with without_scan3(), _haiku_unchanged():
-            return Program(jax.make_jaxpr(flat_call)(*examples))
+            return jax.make_jaxpr(flat_call)(*examples)
 
     try:
-        program = program_of_call()
+        jaxpr = jaxpr_of_call()
     except jax.errors.TracerArrayConversionError:
         # A NumPy array cannot be indexed by a tracer. As a JAX array it can, and is still concrete.
         given = list(map(_on_device, given))
-        program = program_of_call()
+        jaxpr = jaxpr_of_call()
+    program = unfold(jaxpr)
     outputs = iter(program.main.outputs)
     result, changes = jax.tree.unflatten(
         structure, [next(outputs) if leaf is None else leaf for leaf in returned]
     )
-    return Trace(program, inputs, result, changes, arguments, fn)
+    return Trace(jaxpr, program, inputs, result, changes, arguments, fn)
 
 
 def values_in(tree: Any) -> list[Value]:

@@ -1,0 +1,175 @@
+"""Evaluates an elementwise function on both sides of the point at which a threshold flips.
+
+The function is run in NumPy, on single numbers. The threshold's operand is moved to that point, and
+all that is independent of it is drawn at random.
+"""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_relax._transforms.analysis.dataflow import nearby
+from jax_relax._transforms.graph import constants
+from jax_relax._transforms.graph.axes import laid_out_from
+from jax_relax._transforms.graph.program import Step, Value, closure
+from jax_relax._transforms.graph.rule import Trait
+
+_TRIALS, _MAX_DEPTH = 8, 24
+_MAGNITUDES = np.array([0, *np.logspace(-6, 6, 13)])
+# A threshold this near to a singularity is there to avoid it, as in `where(d > 1e-8, n / d, 0)`.
+_GUARD = 1e-4
+
+
+class Sides(enum.Enum):
+    """How the values on the two sides compare."""
+
+    EQUAL = enum.auto()
+    DIFFERENT = enum.auto()
+    ALWAYS_EQUAL = enum.auto()  # Nearby too, which may be due to the numbers that were drawn.
+    NOT_FINITE = enum.auto()
+    UNKNOWN = enum.auto()  # The threshold acts on the function in more ways than entry by entry.
+
+
+@dataclasses.dataclass(eq=False)
+class _Node:
+    """One entry of a value. `layout` says which axes of the function its own run along."""
+
+    value: Value
+    layout: tuple[int | None, ...]
+    operands: list["_Node"]
+    constant: Any = None
+
+
+def compare_sides(threshold: Step, function: Value) -> Sides:
+    """For a `function` of the threshold's result."""
+    nodes: list[_Node] = []
+    root = _node(function, tuple(range(len(function.shape))), nodes, _MAX_DEPTH)
+    flag = next((n for n in nodes if n.operands and n.value.equals(threshold.outputs[0])), None)
+    if flag is None or (pivot := _pivot(root, flag)) is None:
+        return Sides.UNKNOWN
+    moving = {pivot}
+    for node in nodes:
+        moving |= {node} if moving.intersection(node.operands) else set()
+
+    def is_free(node: _Node) -> bool:
+        """Another flag is drawn too, since its own operands might never set it."""
+        return node is pivot or not node.operands or (node.value.is_bool and node not in moving)
+
+    used = closure([root], lambda node: [] if is_free(node) else node.operands)
+    free = [node for node in used if is_free(node) and node.constant is None and node is not pivot]
+    if any(_follows(node.value, pivot.value) for node in free if not node.operands):
+        return Sides.UNKNOWN
+    draws = np.random.default_rng(0).integers(64, 512, (len(free), _TRIALS, 1)) / 256
+    given = {n: x > 1 if n.value.is_bool else x for n, x in zip(free, draws, strict=True)}
+    known = [float(node.constant.real) for node in used if node.constant is not None]
+    landmarks = np.abs(np.concatenate([_MAGNITUDES, known, draws.ravel()]))
+    grid = np.unique(np.concatenate([-landmarks, landmarks]))
+    trials, below, above = _flips(flag, pivot, grid[np.isfinite(grid)], given)
+    given = {node: numbers[trials] for node, numbers in given.items()}
+    return _compared(root, pivot, below, above, given) if len(trials) else Sides.ALWAYS_EQUAL
+
+
+def _node(value: Value, layout: tuple[int | None, ...], nodes: list[_Node], depth: int) -> _Node:
+    value, axes = laid_out_from(value)
+    layout = tuple(layout[axes[a]] if size != 1 else None for a, size in enumerate(value.shape))
+    step = value.source
+    if value.made_by(Trait.CUSTOM_RULE):
+        return _node(value.defined, layout, nodes, depth)
+    if same := next((n for n in nodes if n.layout == layout and n.value.equals(value)), None):
+        return same
+    node = _Node(value, layout, [], None if step else constants.known_scalar(value))
+    is_aligned = step and all(len(v.shape) in (0, len(layout)) for v in step.inputs)
+    if step and step.rule.numpy and is_aligned and len(step.outputs) == 1 and depth:
+        node.operands = [_node(operand, layout, nodes, depth - 1) for operand in step.inputs]
+        if all(operand.constant is not None for operand in node.operands):
+            node.constant, node.operands = _evaluate(node, {}), []
+    nodes.append(node)
+    return node
+
+
+def _pivot(root: _Node, flag: _Node) -> _Node | None:
+    """The latest float behind the flag that stands for all that it was made from."""
+    for node in closure(flag.operands, lambda node: node.operands):
+        if node.constant is None and node.value.is_inexact:
+            others = closure([root], lambda each, node=node: [] if each is node else each.operands)  # type: ignore[misc]
+            earlier = closure(node.operands, lambda each: each.operands)
+            if not any(each in others and each.constant is None for each in earlier):
+                return node
+    return None
+
+
+def _follows(value: Value, pivot: Value) -> bool:
+    """Whether it depends on the pivot through a flag or an index, or in a way that NumPy lacks."""
+    first = pivot.source.number if pivot.source else 0
+
+    def passes(step: Step) -> bool:
+        return step.number >= first and not step.has(Trait.LINK)
+
+    if value.source and value.source.rule.is_elementwise:
+        starts = [value]
+    else:
+        starts = [each for each in nearby([value], passes) if not each.is_inexact]
+    return any(map(pivot.equals, nearby(starts, passes)))
+
+
+def _evaluate(node: _Node, known: dict[_Node, Any]) -> Any:
+    """In float64. It adds what it works out to `known`."""
+    if node not in known and node.constant is None:
+        assert node.value.source is not None
+        operands = [_evaluate(operand, known) for operand in node.operands]
+        known[node] = constants.apply_elementwise(node.value.source, operands, _dtype(node.value))
+    with np.errstate(all="ignore"):
+        return np.asarray(known.get(node, node.constant)).astype(_dtype(node.value))
+
+
+def _dtype(value: Value) -> Any:
+    return np.result_type(value.aval.dtype, np.float64) if value.is_inexact else value.aval.dtype
+
+
+def _flips(flag: _Node, pivot: _Node, grid: Any, given: dict[_Node, Any]) -> tuple[Any, Any, Any]:
+    """For each point at which the flag flips: its trial, and the pivot just below and above it."""
+
+    def changes(points: Any, trials: Any) -> Any:
+        known = {node: numbers[trials] for node, numbers in given.items()} | {pivot: points}
+        flags = np.broadcast_to(_evaluate(flag, known), points.shape)
+        return np.abs(np.diff(flags.astype(float))) > 0
+
+    trials, cells = np.nonzero(changes(np.tile(grid, (_TRIALS, 1)), slice(None)))
+    below, above, rows = grid[cells], grid[cells + 1], np.arange(len(cells))
+    for _ in range(5):
+        points = np.linspace(below, above, 257, axis=-1)
+        cells = changes(points, trials).argmax(axis=-1)
+        below, above = points[rows, cells], points[rows, cells + 1]
+    return trials, below[:, None], above[:, None]
+
+
+def _compared(root: _Node, pivot: _Node, below: Any, above: Any, given: dict[_Node, Any]) -> Sides:
+    at = np.where(np.abs(below) < 1e-13, 0, below).astype(np.float32).astype(float)
+    step = 1e-3 * np.abs(at) + 1e-6
+    points = np.concatenate([at, at - step, at + step, np.where(np.abs(at) < _GUARD, 0, at)], -1)
+
+    def with_flags_from(side: Any) -> Any:
+        _evaluate(root, known := given | {pivot: side})
+        held = {
+            n: x for n, x in known.items() if not n.value.is_inexact or n.value.made_by(Trait.FLAT)
+        }
+        held = {node: x for node, x in held.items() if not node.value.made_by(Trait.STOP_GRADIENT)}
+        return np.broadcast_to(_evaluate(root, held | given | {pivot: points}), points.shape)
+
+    margin = 1e-6 * np.abs(at)
+    left, right = with_flags_from(below - margin), with_flags_from(above + margin)
+    with np.errstate(all="ignore"):
+        gaps = right - left
+        gap, is_finite = np.abs(gaps[:, 0]), np.isfinite(gaps[:, [0, 3]]).all(axis=-1)
+        slope = np.fmax.reduce(np.abs(gaps[:, 1:3] - gaps[:, :1]) / step, axis=-1, initial=0)
+        # The constants were rounded, and that is all the gap that a continuous function has.
+        size = np.abs(at[:, 0]) * slope + np.where(slope > 0, np.abs(left[:, 0]), 0)
+        allowed = max(2 * float(jnp.finfo(root.value.aval.dtype).eps), 2e-6) * size
+    if not is_finite.any():
+        return Sides.NOT_FINITE
+    if np.any(is_finite & (gap > allowed)):
+        return Sides.DIFFERENT
+    return Sides.EQUAL if np.any(is_finite & (slope > 0)) else Sides.ALWAYS_EQUAL

@@ -1,0 +1,144 @@
+"""Finds the flags that only drop entries from a later max, argmax, sort or softmax.
+
+The constant that stands for `-inf` there would scale a straight-through gradient. Its size is never
+looked at, since 500 does the job as well as 1e9.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
+from jax_relax._transforms.graph.axes import laid_out_from
+from jax_relax._transforms.graph.constants import is_uniform, known_scalar
+from jax_relax._transforms.graph.program import Program, Step, Value, closure
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.graph.windows import Windows
+from jax_relax._transforms.tracing.unfold import holds
+
+
+def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
+    """The edges by which such flags, or the index of a write, meet the scores."""
+    flags, masked = _made_of_flags(program, flow), dict[Value, Value]()
+    for step in program.steps:
+        maskers = step.indices if step.rule.write else [v for v in step.inputs if v in flags]
+        if flow.varied.isdisjoint(maskers) or len(step.outputs) != 1:
+            continue
+        (scores,), root = step.outputs, laid_out_from(maskers[0])[0]
+        if scores in flags or not scores.is_inexact or scores.size == 1:
+            continue
+        # A softmax is often masked again afterwards, where it is zero anyway.
+        is_again = root in masked and _zeroes(step) and masked[root] in nearby(step.inputs, bool)
+        if is_again or _is_mask(program, flow, step, maskers):
+            masked[root] = scores
+            yield from ((value, scores) for value in maskers)
+
+
+def _is_mask(program: Program, flow: Dataflow, step: Step, maskers: list[Value]) -> bool:
+    if step.has(Trait.CUSTOM_RULE):
+        return maskers[0].is_bool and _normalises(program, step)
+    if step.has(Trait.ADD):
+        # Beside noise alone, the logarithm of a one-hot is the scores themselves.
+        is_alone = flow.varied.isdisjoint(set(step.inputs) - set(maskers))
+        if is_alone and laid_out_from(maskers[0])[0].made_by(Trait.LOG):
+            return False
+        is_scaled = step.rule.signs != (1, 1) or not all(map(_is_plain, maskers))
+        return _only_competes(program, flow, step.outputs[0], is_scaled)
+    if step.has(Trait.PRODUCT):
+        has_constant = any(map(is_uniform, step.inputs))
+    else:
+        fills = [step.inputs[0], Windows.of(step).updates] if step.rule.write else step.moved
+        has_constant = bool(step.rule.write or step.has(Trait.SELECT)) and any(map(_is_fill, fills))
+    return has_constant and _only_competes(program, flow, step.outputs[0], is_scaled=True)
+
+
+def _zeroes(step: Step) -> bool:
+    fills = map(known_scalar, step.moved if step.has(Trait.SELECT) else [])
+    return step.has(Trait.PRODUCT) or any(fill == 0 for fill in fills)
+
+
+def _is_fill(value: Value) -> bool:
+    return is_uniform(value) and known_scalar(value) != 0
+
+
+def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
+    """The values that are made from flags, places and known numbers, and from nothing else."""
+
+    def parts(step: Step) -> list[Value]:
+        if step.rule.write:
+            return [step.inputs[0], Windows.of(step).updates]
+        is_simple = step.rule.is_elementwise or step.has(Trait.SUM, Trait.CUMSUM, Trait.EXTREME)
+        return step.moved if step.indices else step.inputs if is_simple or step.moved else []
+
+    def later(value: Value) -> list[Value]:
+        return [v for user in program.users[value] if parts(user) for v in user.outputs]
+
+    starts = (
+        s.outputs[0] for s in program.steps if s.outputs and (s.rule.write or s.outputs[0].is_bool)
+    )
+    found = closure((value for value in starts if value in flow.varied), later)
+    flags = {value for value in found if not flow.trains[value]}
+    is_number = functools.cache(lambda value: value.is_bool or known_scalar(value) is not None)
+    # A carry is taken for flags until one of its parts turns out to be something else.
+    pending = [value for value in found if value in flags]
+    for value in pending:
+        made_from = parts(value.source) if value.source and not value.is_bool else []
+        if value in flags and not all(part in flags or is_number(part) for part in made_from):
+            flags.remove(value)
+            pending += later(value)
+    return flags
+
+
+def _is_plain(flags: Value) -> bool:
+    """Whether it is still 0 or 1, or a count, with no constant in it."""
+    earlier = nearby([flags], lambda step: not step.outputs[0].is_bool)
+    return all(known_scalar(value) in (None, 0, 1) for value in earlier) and not any(
+        value.made_by(Trait.LOG, Trait.PRODUCT) or (value.source and -1 in value.source.rule.signs)
+        for value in earlier
+    )
+
+
+def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: bool) -> bool:
+    """Follows the scores while they are shifted, scaled and moved. Any other use is no mask's."""
+    group, competes, pending = flow.group_of([scores]), False, [scores]
+    for value in pending:
+        for user in program.users[value]:
+            others = [other for other in user.inputs if other is not value]
+            if flow.group_of(user.outputs) != group:
+                continue
+            if user.has(Trait.COMPETITION) or _normalises(program, user):
+                competes = True
+            elif user.has(Trait.STOP_GRADIENT, Trait.CHECK, Trait.EXP):
+                continue
+            elif user.rule.is_elementwise and any(_is_extreme(other, value) for other in others):
+                # From here they are relative to the best, as in a softmax.
+                competes |= any(each.has(Trait.EXP) for each in program.users[user.outputs[0]])
+            elif user.indices and not user.rule.write and not user.has(Trait.SELECT):
+                continue  # The score of an entry that was chosen.
+            elif user.has(Trait.ADD, Trait.CAST, Trait.CLIP) or user.moved or user.rule.write:
+                pending += (output for output in user.outputs if output not in pending)
+            elif user.has(Trait.PRODUCT, Trait.QUOTIENT) and others and is_uniform(others[0]):
+                is_scaled = True
+                pending += (output for output in user.outputs if output not in pending)
+            else:
+                return False
+    return competes and is_scaled
+
+
+def _normalises(program: Program, step: Step) -> bool:
+    """For a softmax or logsumexp that has a rule of its own, or is written without a maximum."""
+    if step.has(Trait.CUSTOM_RULE):
+        return holds(step, Trait.COMPETITION)
+    users = program.users[step.outputs[0]] if step.has(Trait.EXP) else []
+    later = (each for user in users for each in [user, *program.users[user.outputs[0]]])
+    is_summed = any(user.has(Trait.SUM) for user in users)
+    return is_summed and any(user.has(Trait.QUOTIENT, Trait.LOG) for user in later)
+
+
+def _is_extreme(value: Value, scores: Value) -> bool:
+    """Whether it is a maximum, a logsumexp or the k-th best of arrays like the scores."""
+    if laid_out_from(value)[0].size >= scores.size:
+        return False
+    earlier = nearby([value], lambda step: not step.has(Trait.LINK))[:32]
+    sums = (step.inputs[0] for each in earlier if (step := each.made_by(Trait.SUM)))
+    is_normaliser = any(summed.made_by(Trait.EXP) for summed in sums)
+    return is_normaliser or any(each.made_by(Trait.COMPETITION) for each in earlier)

@@ -1,0 +1,126 @@
+"""Finds the choices that read their own scores, as in `s[argmax(s)]` and `x[argsort(x)]`.
+
+Two classes change places where their scores are equal, so such a read does not jump.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_relax._transforms.analysis.dataflow import Edge
+from jax_relax._transforms.graph import constants
+from jax_relax._transforms.graph.axes import AxisMap, laid_out_from, same, then
+from jax_relax._transforms.graph.program import Program, Step, Value, closure
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.graph.windows import Windows
+
+
+class _Pick(NamedTuple):
+    """A choice along `axis` of the `scores`, whose other axes are now at `rows`."""
+
+    scores: Value
+    axis: int
+    rows: AxisMap
+
+
+def find_own_scores(program: Program, varied: set[Value]) -> Iterator[Edge]:
+    """The edges by which the index or its one-hot enters such a read."""
+    for step in program.steps:
+        if step.has(Trait.PRODUCT, Trait.SELECT, Trait.DOT):
+            yield from _by_one_hot(program, step, varied)
+        elif not step.rule.write and not varied.isdisjoint(step.indices) and _by_index(step):
+            yield from ((index, step.outputs[0]) for index in step.indices)
+
+
+def _by_index(step: Step) -> bool:
+    windows, given = Windows.of(step), step.inputs[0]
+    picks = {dim: _pick_of(start.value) for dim, start in windows.starts.items()}
+    for table, dims in (given, same(step, 0)), laid_out_from(given):
+        for dim, pick in picks.items():
+            if pick and dims.get(pick.axis) == dim and windows.sizes[dim] == 1:
+                rows = (a for a, size in enumerate(table.shape) if a != pick.axis and size != 1)
+                is_aligned = all(pick.rows.get(a, -1) == windows.axis_along(dims[a]) for a in rows)
+                if is_aligned and _ties_with(table, pick):
+                    return True
+    return False
+
+
+def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> Iterator[Edge]:
+    is_selection, (output,) = step.has(Trait.SELECT), step.outputs
+    for flags in step.inputs[:1] if is_selection else step.inputs:
+        if flags not in varied or (pick := _one_hot_of(flags)) is None:
+            continue
+        *others, table = [value for value in step.inputs if value is not flags] or [flags]
+        if step.has(Trait.DOT):
+            rows = tuple(axis for axis in range(len(flags.shape)) if axis != pick.axis)
+            contracted, batch = (set(map(tuple, x)) for x in step.params["dimension_numbers"])
+            is_summed = contracted == {(pick.axis,)} and batch == {rows}
+        else:
+            sums = [
+                u.has(Trait.SUM) and pick.axis in u.params["axes"] for u in program.users[output]
+            ]
+            is_summed = all(sums) and output not in program.main.outputs
+        is_alone = not any(constants.varies(value, pick.axis) for value in others)
+        if is_summed and is_alone and _ties_with(table, pick):
+            yield flags, output
+
+
+def _pick_of(index: Value) -> _Pick | None:
+    """None unless it is a choice's own index, or some of its slots."""
+    step = index.source
+    if step is None or index.is_inexact or index.is_bool:
+        return None
+    if step.has(Trait.COMPETITION):
+        if step.rule.discrete is None or not (found := step.rule.discrete(step).scores):
+            return None
+        return _Pick(found[0], found[1][0], step.rule.axes(step, 0))
+    if step.has(Trait.SELECT):  # Indexing wraps a negative index round, and these never are.
+        test = step.inputs[0].made_by(Trait.INEQUALITY)
+        wraps = (
+            test
+            and test.inputs[0] is step.inputs[1]
+            and constants.known_scalar(test.inputs[1]) == 0
+        )
+        return _pick_of(step.inputs[1]) if wraps else None
+    is_moved = len(step.inputs) == 1 and (step.moved or step.has(Trait.CAST))
+    pick = _pick_of(step.inputs[0]) if is_moved else None
+    return pick and pick._replace(rows=then(pick.rows, step.rule.axes(step, 0)))
+
+
+def _one_hot_of(flags: Value) -> _Pick | None:
+    """None unless it is `index == arange(n)` or `x == x.max()`, laid out as the scores are."""
+    step = flags.source
+    if step and step.has(Trait.CAST):
+        return _one_hot_of(step.inputs[0])
+    if step is None or not step.has(Trait.EQUALITY) or step.rule.discrete is None:
+        return None
+    if found := step.rule.discrete(step).scores:
+        return _Pick(found[0], found[1][0], {}) if len(found[1]) == 1 else None
+    for index, classes in step.inputs, step.inputs[::-1]:
+        pick = _pick_of(index)
+        if pick and pick.scores.shape == flags.shape and constants.is_range(classes, pick.axis):
+            rows = (a for a, size in enumerate(flags.shape) if a != pick.axis and size != 1)
+            return pick if all(pick.rows.get(axis) == axis for axis in rows) else None
+    return None
+
+
+def _ties_with(table: Value, pick: _Pick) -> bool:
+    """Whether two classes have equal entries in the table whenever their scores are equal."""
+
+    def by_class(values: list[Value]) -> list[Value]:
+        return [value for value in values if constants.varies(value, pick.axis)]
+
+    def in_same_order(value: Value) -> list[Value]:
+        step = value.defined.made_by(Trait.MONOTONE, Trait.SELECT, Trait.STOP_GRADIENT)
+        parts = by_class(step.moved or step.inputs) if step and value.is_inexact else []
+        return parts if len(parts) == 1 and parts[0].shape == value.shape else []
+
+    def is_tied(value: Value, depth: int) -> bool:
+        if any(map(value.equals, ordered)):
+            return True
+        step = value.defined.source
+        if step is None or not depth or not step.rule.is_elementwise:
+            return False
+        return all(is_tied(operand, depth - 1) for operand in by_class(step.inputs))
+
+    ordered = closure([pick.scores], in_same_order, limit=16)
+    return table.shape == pick.scores.shape and is_tied(table, 10)

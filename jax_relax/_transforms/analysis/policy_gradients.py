@@ -1,0 +1,189 @@
+"""Finds the samples whose log-probability is multiplied by something that depends on them.
+
+That is a policy gradient, which is unbiased as it stands. A log-probability that is only added, as
+in an entropy bonus or an ELBO, is not one.
+"""
+
+import enum
+import functools
+from collections.abc import Iterator
+
+from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
+from jax_relax._transforms.analysis.samples import is_sample
+from jax_relax._transforms.graph.constants import is_uniform
+from jax_relax._transforms.graph.program import Program, Step, Value, closure
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.tracing.unfold import holds
+
+_PRODUCTS = Trait.PRODUCT, Trait.QUOTIENT, Trait.DOT
+
+
+class _Role(enum.Enum):
+    """What a value is to a sample."""
+
+    SAMPLE = enum.auto()  # The sample itself, perhaps as a one-hot or as `1 - flag`.
+    WEIGHTED = enum.auto()  # That, times something that depends on it.
+    ROW = enum.auto()  # A table times its one-hot, which is yet to be summed.
+    PICKED = enum.auto()  # Its own entry of a table, such as its probability.
+    LOG = enum.auto()  # Its log-probability, or an importance weight.
+
+
+class PolicyGradients:
+    """Those of one program.
+
+    Attributes:
+        samples: The steps that draw them.
+        weights: The edges by which anything multiplies their log-probabilities.
+    """
+
+    def __init__(self, program: Program, flow: Dataflow, masks: set[Edge]) -> None:
+        self.program, self.flow, self.masks = program, flow, masks
+        self.samples: set[Step] = set()
+        self.weights: set[Edge] = set()
+        steps = [s for s in program.steps if s.rule.discrete and not s.has(Trait.CAST)]
+        steps = [s for s in steps if any(flow.trains[v] for v in s.inputs) and is_sample(s)]
+        self.depends = flow.influence.spread(step.outputs[-1:] for step in steps) if steps else {}
+        for number, step in enumerate(steps):
+            weights = _Search(self, step, 1 << number).weights()
+            if any(self.depends[weight] >> number & 1 for weight, _ in weights):
+                self.samples.add(step)
+                self.weights |= weights
+
+    @functools.cached_property
+    def logs(self) -> set[Value]:
+        """The trained values that are on the scale of a logarithm."""
+
+        def later(value: Value) -> Iterator[Value]:
+            for user in self.program.users[value]:
+                is_scaled = user.has(*_PRODUCTS) and any(map(is_uniform, user.inputs))
+                yield from user.outputs if _keeps_scale(user) or is_scaled else ()
+
+        steps = (s for s in self.program.steps if s.outputs and self.flow.trains[s.outputs[0]])
+        return set(closure((step.outputs[0] for step in steps if _takes_log(step)), later))
+
+
+class _Search:
+    """Follows one sample to its log-probability, and that to its products."""
+
+    def __init__(self, found: PolicyGradients, step: Step, bit: int) -> None:
+        self.found, self.step, self.bit, self.flow = found, step, bit, found.flow
+        self.inputs = functools.reduce(int.__or__, map(self.flow.trains.__getitem__, step.inputs))
+        self.has_classes = not step.outputs[-1].is_bool
+        self.products: set[Edge] = set()
+
+    def weights(self) -> set[Edge]:
+        closure([(self.step.outputs[-1], _Role.SAMPLE)], self._later)
+        group = self.flow.group_of(self.step.outputs)
+        return {edge for edge in self.products if self.flow.group_of(edge[1:]) == group}
+
+    def _is_trained(self, value: Value) -> bool:
+        return bool(self.flow.trains[value] & self.inputs)
+
+    def _depends(self, value: Value) -> bool:
+        return bool(self.found.depends[value] & self.bit)
+
+    def _later(self, state: tuple[Value, _Role]) -> Iterator[tuple[Value, _Role]]:
+        value, role = state
+        follow = self._from_sample if role in (_Role.SAMPLE, _Role.WEIGHTED) else self._from_entry
+        for user in self.found.program.users[value]:
+            if user.outputs and (value, user.outputs[0]) not in self.found.masks:
+                others = [other for other in user.inputs if not other.equals(value)]
+                roles = follow(user, value, role, others)
+                yield from ((output, new) for new in roles for output in user.outputs)
+
+    def _from_sample(
+        self, step: Step, value: Value, role: _Role, others: list[Value]
+    ) -> list[_Role]:
+        roles, (output, *_) = [], step.outputs
+        for table in filter(self._is_trained, others):
+            if not self._picks(step, value, table):
+                continue
+            is_log = table in self.found.logs or _takes_log(step) or self._are_logits(table)
+            is_row = (
+                self.has_classes
+                and not step.has(Trait.DOT)
+                and output.size >= table.size > value.size - 1
+            )
+            roles.append(_Role.LOG if is_log else _Role.ROW if is_row else _Role.PICKED)
+            if is_log and role is _Role.WEIGHTED:
+                self.products.add((value, output))
+        if step.has(Trait.PRODUCT) and any(map(self._depends, others)):
+            return [*roles, _Role.WEIGHTED]
+        is_index = not any(v.is_inexact or v.is_bool for v in step.outputs)
+        is_flag = output.is_bool and not (
+            self.has_classes and step.has(Trait.LOGIC) and value.is_bool
+        )
+        is_plain = _keeps_scale(step) or step.has(Trait.PRODUCT, Trait.STOP_GRADIENT)
+        is_kept = is_index or is_flag or (is_plain and not any(map(self._is_trained, others)))
+        return [*roles, role] if is_kept else roles
+
+    def _picks(self, step: Step, value: Value, table: Value) -> bool:
+        """Whether the step takes from the table one number for each sample."""
+        if step.has(Trait.SELECT):
+            return value is step.inputs[0]
+        if step.indices:
+            return value in step.indices and set(step.params.get("slice_sizes", ())) == {1}
+        if step.has(Trait.DOT):
+            return step.outputs[0].size < max(value.size, 2)
+        return step.has(Trait.PRODUCT, Trait.POWER, Trait.CUSTOM_RULE)
+
+    def _are_logits(self, table: Value) -> bool:
+        """A class's own logit may be normalised already, whereas `flags * logits` is a gate."""
+        earlier = nearby(self.step.inputs, lambda step: step.has(Trait.ADD, Trait.RELAYOUT))
+        return self.has_classes and any(map(table.equals, earlier))
+
+    def _from_entry(
+        self, step: Step, value: Value, role: _Role, others: list[Value]
+    ) -> list[_Role]:
+        if role is _Role.ROW:
+            is_kept = step.has(Trait.RELAYOUT, Trait.PRODUCT)
+            return [_Role.PICKED] if step.has(Trait.SUM) else [role] if is_kept else []
+        if role is _Role.LOG:
+            return [role] if self._stays_log(step, value, others) else []
+        is_normalised = step.has(Trait.ADD) and not self.found.logs.isdisjoint(others)
+        if (
+            _takes_log(step)
+            or is_normalised
+            or (step.has(Trait.QUOTIENT) and self._is_relative(step))
+        ):
+            return [_Role.LOG]
+        is_kept = _keeps_scale(step) or step.has(Trait.QUOTIENT, Trait.KEEPS_FLAGS)
+        return [role] if is_kept else []
+
+    def _stays_log(self, step: Step, value: Value, others: list[Value]) -> bool:
+        """It does not once it is a layer's input, or a bonus on a reward. It notes products."""
+        if step.has(*_PRODUCTS):
+            is_layer = (
+                others
+                and step.has(Trait.DOT)
+                and step.outputs[0].shape
+                and len(others[0].shape) > 1
+            )
+            if not step.has(Trait.QUOTIENT):
+                self.products.update((other, step.outputs[0]) for other in others)
+            return bool(others) and not is_layer
+        if step.has(Trait.EXP):
+            return self._is_relative(value.made_by(Trait.ADD))
+        if step.has(Trait.ADD) and any(map(self._is_reward, others)):
+            return any(user.has(Trait.EXP) for user in self.found.program.users[step.outputs[0]])
+        return _keeps_scale(step)
+
+    def _is_reward(self, value: Value) -> bool:
+        """Whether it depends on the sample, and is no further part of a log-probability."""
+        traits = Trait.PRODUCT, Trait.SELECT, Trait.SUM, Trait.CUSTOM_RULE, Trait.STOP_GRADIENT
+        parts = nearby([value], lambda step: step.has(*traits))
+        return self._depends(value) and self.found.logs.isdisjoint(parts)
+
+    def _is_relative(self, step: Step | None) -> bool:
+        """Whether it compares with the sample's probability under a policy that is held fixed."""
+        operands = step.inputs if step else []
+        return any(self._depends(value) and not self._is_trained(value) for value in operands)
+
+
+def _keeps_scale(step: Step) -> bool:
+    return bool(step.moved) or step.has(Trait.ADD, Trait.CAST, Trait.CLIP, Trait.SUM, Trait.CUMSUM)
+
+
+def _takes_log(step: Step) -> bool:
+    """Rules such as `softplus` and `xlogy` hold one."""
+    return step.has(Trait.LOG) or (step.has(Trait.CUSTOM_RULE) and holds(step, Trait.LOG))

@@ -1,0 +1,71 @@
+"""Softmax and sigmoid keep order, so a step that follows one takes the logits before it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_relax._transforms.graph import constants, jaxprs
+from jax_relax._transforms.graph.axes import laid_out_from
+from jax_relax._transforms.graph.program import Step, Value
+from jax_relax._transforms.graph.rule import Trait
+
+
+class Logits(NamedTuple):
+    """Scores, as `compute(operand)`."""
+
+    operand: Value
+    compute: Callable[[Array], Array] = lambda x: x
+
+
+def logits_of(scores: Value, user: Step) -> Logits:
+    """What a choice among `scores` is relaxed by. Unless they are probabilities, it is they."""
+    return before_sigmoid(scores, user) or Logits(scores, *[log] * _is_softmax(scores))
+
+
+def before_sigmoid(value: Value, user: Step) -> Logits | None:
+    """None unless the value is a sigmoid's output, or a part or rearrangement of one."""
+    step = value.source
+    if step is None or not user.sees(step) or len(step.inputs) != 1:
+        return None
+    if step.has(Trait.SIGMOID):
+        return Logits(step.inputs[0])
+    is_cast = step.has(Trait.CAST) and value.is_inexact
+    inner = before_sigmoid(step.inputs[0], user) if is_cast or step.moved else None
+    if inner is None or is_cast:
+        return inner
+    return Logits(inner.operand, lambda x: step.bind(inner.compute(x))[value.position])
+
+
+def log(p: Array) -> Array:
+    """With no derivative at 0."""
+    return jnp.where(p > 0, jnp.log(jnp.where(p > 0, p, 1)), -jnp.inf)
+
+
+def logit(p: Array) -> Array:
+    """With no derivative at 0 and 1, or beyond them."""
+    inside, outside = (p > 0) & (p < 1), jnp.where(p > 0, jnp.inf, -jnp.inf)
+    return jnp.where(inside, jax.scipy.special.logit(jnp.where(inside, p, 0.5)), outside)
+
+
+def _is_softmax(value: Value, depth: int = 10) -> bool:
+    """Whether each entry comes from a softmax, or is a masked one's zero."""
+    step = value.defined.source
+    if step is None or not depth or not value.is_inexact:
+        return False
+    if step.has(Trait.EXP):
+        return bool(step.inputs[0].source and jaxprs.LOG_SOFTMAX in step.inputs[0].source.helpers)
+    if step.has(Trait.QUOTIENT):
+        powers, divisor = step.inputs
+        total = laid_out_from(divisor)[0].made_by(Trait.SUM)
+        return bool(total and powers.made_by(Trait.EXP) and powers in _unmasked(total.inputs[0]))
+    parts = step.inputs if step.has(Trait.CAST) else step.moved
+    parts = [part for part in parts if constants.known_scalar(part) != 0]
+    return bool(parts) and all(_is_softmax(part, depth - 1) for part in parts)
+
+
+def _unmasked(value: Value) -> list[Value]:
+    step = value.made_by(Trait.SELECT, Trait.CAST)
+    return [value, *(v for operand in (step.inputs if step else []) for v in _unmasked(operand))]

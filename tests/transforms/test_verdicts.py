@@ -1,0 +1,274 @@
+"""Each discrete step gets one verdict, from the step and the uses of its result alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.nn import log_softmax, one_hot, sigmoid, softmax
+from jax.scipy.ndimage import map_coordinates
+from oracles import normal
+
+import jax_relax as rx
+
+N, KEY, sg = 5, jax.random.key(0), lax.stop_gradient
+X, U, T = normal(0, 3, N), normal(1, 3, N), jnp.asarray(normal(2, N))
+KNOTS = np.linspace(-3, 3, N, dtype="f4")
+
+
+def best(x):
+    return x.argmax(-1)
+
+
+def rows(table, indices):
+    return jnp.take_along_axis(table, indices, axis=-1)
+
+
+def spline(x, u):
+    piece = (x[..., None] >= KNOTS[:-1]) & (x[..., None] < KNOTS[1:])
+    start, height, slope = (jnp.sum(piece * a[:-1], -1) for a in (KNOTS, u[0], u[1]))
+    return height + slope * (x - start)
+
+
+def b_spline(x, u):
+    x = x[..., None]
+    basis = ((x >= KNOTS[:-1]) & (x < KNOTS[1:])).astype(float)
+    return ((x - KNOTS[:-2]) * basis[..., :-1] + (KNOTS[2:] - x) * basis[..., 1:]) @ u[0, :3]
+
+
+def polynomials(x, u):
+    x = x[..., None]
+    return jnp.where((x >= KNOTS[:-1]) & (x < KNOTS[1:]), u[0, :-1] * x + u[1, :-1], 0).sum(-1)
+
+
+def lerp(x, u):
+    below = jnp.floor(x)
+    left, right = (u[0][below.astype(int) + n] for n in (0, 1))
+    return left + (x - below) * (right - left)
+
+
+def huber(error):
+    return jnp.where(abs(error) < 0.3, error**2 / 2, 0.3 * (abs(error) - 0.15))
+
+
+def sinc(x, u):
+    is_small = abs(x) < 1e-3
+    safe = jnp.where(is_small, 1, x)
+    return jnp.where(is_small, 1 - x**2 / 6, jnp.sin(safe) / safe)
+
+
+CONTINUOUS = {
+    "relu": lambda x, u: jnp.where(x > 0, x, 0) + x * (x >= 0) + x * jnp.heaviside(x, 0.0),
+    "prelu": lambda x, u: jnp.where(x > 0, x, u[0] * x),
+    "maximum": lambda x, u: jnp.where(x > u, x, u),
+    "two masks": lambda x, u: (lambda m: m * jnp.exp(x) + (1 - m) * (1 + x))(1.0 * (x > 0)),
+    "spelt out twice": lambda x, u: jnp.where(x[0] @ u.T > 0, x[0] @ u.T, 0),
+    "a rounded constant": lambda x, u: jnp.where(x > 0.1, 3 * x - 0.3, 0),
+    "a large constant": lambda x, u: jnp.where(x > 5000, 5000, x),
+    "zeros as an array": lambda x, u: jnp.where(x > 0, x, np.zeros(X.shape, "f4")),
+    "a sigmoid's threshold": lambda x, u: x * (sigmoid(x) > 0.5),
+    "activations": lambda x, u: jax.nn.elu(x) + jax.nn.leaky_relu(u) + jax.nn.hard_tanh(x * u),
+    "more activations": lambda x, u: jax.nn.selu(x) + jax.nn.celu(u) + jax.nn.sparse_plus(x),
+    "half precision": lambda x, u: huber(x.astype(jnp.bfloat16)),
+    "huber": lambda x, u: huber(x - u),
+    "sRGB": lambda x, u: jnp.where(x < 0.0031308, 12.92 * x, 1.055 * x ** (1 / 2.4) - 0.055),
+    "softplus": lambda x, u: jnp.where(x > 20, x, jax.nn.softplus(x)),
+    "a signed logarithm": lambda x, u: jnp.sign(x) * jnp.log1p(abs(x)),
+    "shrinkage": lambda x, u: jnp.sign(x) * jnp.maximum(abs(x) - u[0, 0], 0),
+    "a clipped norm": lambda x, u: jnp.where(jnp.linalg.norm(x) > 1, x / jnp.linalg.norm(x), x),
+    "a branch": lambda x, u: lax.cond(
+        x[0, 0] > 0, lambda a: a * u, lambda a: jnp.sin(a) * u, x[0, 0]
+    ),
+    "a series": sinc,
+    "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
+    "a guarded division": lambda x, u: jnp.where(abs(x) > 1e-8, u / x, 0),
+    "a guarded zero": lambda x, u: u / jnp.where(x == 0, 1, x),
+    "a safe norm": lambda x, u: optax.safe_norm(x, 0.0, axis=-1),
+    "checks": lambda x, u: jnp.where(jnp.isnan(x), 0, u) + jnp.where(jnp.isfinite(u), u, 0),
+    "an offset": lambda x, u: x - jnp.floor(x) + (u - 2 * jnp.round(u / 2)),
+    "lerp": lerp,
+    "interp": lambda x, u: jnp.interp(x, jnp.sort(u[0]), u[1]),
+    "map_coordinates": lambda x, u: map_coordinates(u, [abs(x), 2 * abs(x)], order=1),
+    "a spline": spline,
+    "a B-spline": b_spline,
+    "polynomials": polynomials,
+    "the minimum": lambda x, u: x[0][x[0].argmin()],
+    "the flat maximum": lambda x, u: x.ravel()[x.argmax()],
+    "row maxima": lambda x, u: x[jnp.arange(3), best(x)] + rows(u, best(u)[:, None])[:, 0],
+    "under vmap": lambda x, u: jax.vmap(lambda x: x[x.argmax()], 1)(x),
+    "the best log-probability": lambda x, u: rows(log_softmax(x), best(x)[:, None]),
+    "the best logit": lambda x, u: rows(x, best(softmax(x))[:, None]),
+    "the best of some": lambda x, u: rows(x, best(jnp.where(U > 0, x, -jnp.inf))[:, None]),
+    "sorted": lambda x, u: rows(x, jnp.argsort(x)) + rows(u, jnp.argsort(u, descending=True)),
+    "the best two": lambda x, u: x[0][jnp.argsort(-x[0])[:2]] + rows(u**3, lax.top_k(u, 2)[1]),
+    "by a one-hot": lambda x, u: (x * one_hot(best(x), N)).sum(-1) + one_hot(best(u[0]), N) @ u[0],
+    "by equality": lambda x, u: jnp.where(x == x.max(-1, keepdims=True), x, 0).sum(-1),
+}
+
+
+def spikes(x, u):
+    def step(voltage, current):
+        voltage = 0.9 * voltage + current
+        return voltage * (1 - (voltage > 1)), None
+
+    return lax.scan(step, jnp.zeros(N), x)[0]
+
+
+def soft_reset(x, u):
+    def step(voltage, current):
+        spike = 1.0 * (voltage + current > 1)
+        return voltage + current - 0.5 * spike, voltage
+
+    return lax.scan(step, jnp.zeros(N), x)[1].max(0)
+
+
+def renormalised(x, u):
+    gates = jnp.where(softmax(x) > 0.1, softmax(x), 0)
+    return gates / gates.sum(-1, keepdims=True)
+
+
+JUMPS = {
+    "a step": lambda x, u: jnp.where(x > 0, 5000, 0),
+    "a tiny step": lambda x, u: jnp.where(x > 0, x + 1e-9, x),
+    "a step on a large number": lambda x, u: jnp.where(x > 0, 1e6 + 1, 1e6),
+    "a shifted branch": lambda x, u: jnp.where(x > 0, x + 1, 0),
+    "a threshold": lambda x, u: jnp.where(x > 0.5, x, 0),
+    "a learned threshold": lambda x, u: jnp.where(x > u[0], x, 0).sum(),
+    "JumpReLU": lambda x, u: jax.nn.relu(x) * (x > 0.5) + jax.nn.gelu(u, False) * (u > x[0, 0]),
+    "another slice": lambda x, u: jnp.where(x[0, :2] > 0, x[0, 2:4], 0),
+    "another entry": lambda x, u: jnp.where(x > 0, x[::-1], 0),
+    "every pair": lambda x, u: x[0][:, None] * (x[0] > 0),
+    "a layer": lambda x, u: jnp.where(x > 0, x @ u.T @ u, 0),
+    "a mean": lambda x, u: jnp.where(x.mean() > 0, x, 0),
+    "two branches": lambda x, u: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
+    "a scaled sign": lambda x, u: jnp.sign(x) * x.std(),
+    "a difference": lambda x, u: x - 2 * (x > 0),
+    "a rare case": lambda x, u: x + ((x > 0) & (u > 5000)),
+    "a normalised mask": lambda x, u: (x > 0) / (x > 0).sum(),
+    "renormalised gates": renormalised,
+    "a ReLU whose flag is used": lambda x, u: (lambda flag: x * flag + u * flag)(x > 0),
+    "a reset": spikes,
+    "a reset by subtraction": soft_reset,
+    "an absmax grid": lambda x, u: jnp.round(x / x.max()) * x.max(),
+    "a commitment": lambda x, u: (lambda q: jnp.sum(q * u + 0.01 * (q - x) ** 2))(jnp.round(x)),
+    "a table": lambda x, u: T[best(x)],
+    "another row's scores": lambda x, u: x[:, best(x)],
+    "other rows' scores": lambda x, u: x[jnp.arange(3)[::-1], best(x)],
+    "the next score": lambda x, u: x[0][best(x[0]) - 1],
+    "the largest magnitude": lambda x, u: x[0][best(abs(x[0]))],
+    "weighted scores": lambda x, u: rows(x * u, best(x)[:, None]),
+    "the best score in its place": lambda x, u: x * one_hot(best(x), N),
+    "an equality": lambda x, u: jnp.where(best(x) == 0, 2.0, 0),
+    "a target": lambda x, u: optax.softmax_cross_entropy_with_integer_labels(u, best(x)),
+    "a one-hot as scores": lambda x, u: softmax(5 * one_hot(best(x), N)),
+    "a one-hot beside scores": lambda x, u: softmax(u + one_hot(best(x), N)),
+    "a rate": lambda x, u: jnp.exp(u - 3 * (x > 0)),
+    "a fill that is summed too": lambda x, u: (lambda m: m.max() + m.sum())(
+        jnp.where(x > 0, u, -9)
+    ),
+    "a fill of zero": lambda x, u: jnp.where(x > 0, u, 0).max(),
+    "an unrelated straight-through": lambda x, u: one_hot(best(x), N) + u - sg(u),
+    "two stopped terms": lambda x, u: one_hot(best(x), N) + x + sg(x),
+}
+
+
+def visit(x, u):
+    def step(visited, scores):
+        masked = scores - 1e4 * visited
+        return visited + one_hot(best(masked), N), softmax(masked) @ T
+
+    return lax.scan(step, jnp.zeros(N), x)[1]
+
+
+def top_k_filter(x, u):
+    return log_softmax(jnp.where(x < lax.top_k(x, 2)[0][:, -1:], -jnp.inf, x))
+
+
+def masks(size):
+    def flags(x):
+        return one_hot(best(x), N)
+
+    return {
+        "subtracted": lambda x, u: softmax(x - size * flags(x)),
+        "of the others": lambda x, u: log_softmax((u + (flags(x) - 1) * size) / 0.7),
+        "raised": lambda x, u: softmax(u + size * (x > 0)),
+        "where": lambda x, u: jax.nn.logsumexp(jnp.where(flags(x), -size, x), -1),
+        "a bias": lambda x, u: (u + jnp.where(x > 0, 0, -size)).max(-1),
+        "set": lambda x, u: softmax(x[0].at[best(x[0])].set(-size)),
+        "add": lambda x, u: jnp.sort(x.at[jnp.arange(3), best(x)].add(size)),
+        "a learned size": lambda x, u: softmax(x - size * u[0, 0] * flags(x)),
+        "by hand": lambda x, u: (lambda w: w / w.sum())(jnp.exp(x - size * flags(x))),
+    }
+
+
+MASKS = {f"{name}, {size}": f for size in (5, 1e9) for name, f in masks(size).items()} | {
+    "a logarithm": lambda x, u: softmax(u + jnp.log(x > 0)),
+    "softmax's own": lambda x, u: softmax(u, where=x > 0),
+    "ours": lambda x, u: rx.sparsemax(x - 1e4 * one_hot(best(x), N)),
+    "in a scan": visit,
+    "top-k filtering": top_k_filter,
+}
+
+
+def draw(x):
+    return jax.random.categorical(KEY, x)
+
+
+def greedy_baseline(x, u):
+    action = draw(x)
+    return (T[action] - T[best(x)]) * rows(log_softmax(x), action[:, None])[:, 0]
+
+
+HAS_GRADIENT = {
+    "stopped before": lambda x, u: T[best(sg(x))],
+    "stopped after": lambda x, u: x + sg(jnp.round(x) - x),
+    "hard first": lambda x, u: one_hot(best(x), N) + softmax(x) - sg(softmax(x)),
+    "hard last": lambda x, u: (lambda p: p - sg(p) + one_hot(best(p), N))(softmax(x)),
+    "hard between": lambda x, u: one_hot(best(x), N) - sg(softmax(x)) + softmax(x),
+    "brackets": lambda x, u: jnp.round(x) - (sg(x) - x),
+    "a sum as the soft value": lambda x, u: (lambda y: jnp.round(y) + y - sg(y))(x + u),
+    "a gate": lambda x, u: (x > u) + sigmoid(x - u) - sg(sigmoid(x - u)),
+    "a greedy baseline": greedy_baseline,
+}
+
+CASES = {"continuous": CONTINUOUS, "jumps": JUMPS, "masks": MASKS, "has a gradient": HAS_GRADIENT}
+
+
+def verdicts(fn):
+    report = rx.diagnose(fn, X, U, argnums=(0, 1))
+    return {step.verdict for step in report.steps}, report
+
+
+@pytest.mark.parametrize(("verdict", "name"), [(v, name) for v in CASES for name in CASES[v]])
+def test_each_verdict_whatever_else_the_loss_holds(verdict, name):
+    fn = CASES[verdict][name]
+
+    def with_decay(x, u):
+        return jnp.sin(fn(x, u)).sum() + 1e-6 * jnp.sum(x**2 + u**2) + log_softmax(x).sum()
+
+    assert verdicts(fn)[0] == {verdict}
+    found, report = verdicts(with_decay)
+    assert found == {verdict}
+    assert bool(report.partly_blocked) == (verdict in ("jumps", "masks")) and not report.cut_off
+
+
+def test_steps_are_listed_in_order_with_their_place_and_kind():
+    def loss(x, u):
+        x = jax.nn.leaky_relu(x)
+        return T[best(x)].sum() + rx.gather(T, u, batch_dims=0).sum(), jnp.round(u)
+
+    line = loss.__code__.co_firstlineno
+    assert rx.diagnose(loss, X, U, argnums=(0, 1)).steps == [
+        (f"test_verdicts.py:{line + 1}", "comparison (>=)", "continuous"),
+        (f"test_verdicts.py:{best.__code__.co_firstlineno + 1}", "argmax", "jumps"),
+        (f"test_verdicts.py:{line + 2}", "round", "jumps"),
+    ]
+
+
+def test_what_is_only_reported_changes_no_verdict():
+    def loss(x, u):
+        index = best(x)
+        return rows(x, index[:, None]).sum(), jnp.mean(index == 1)
+
+    assert verdicts(loss)[0] == {"continuous"}
