@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import re
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -82,3 +83,16 @@ def test_imports_run_one_way():
             modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
             imported = {m.split(".")[1] for m in modules if m.startswith("jax_relax")}
             assert imported <= set(LAYERS[: depth + 1]), path
+
+
+def test_the_transforms_share_what_lies_below_them_and_nothing_of_each_other():
+    shared = ["graph", "primitives", "tracing", "analysis", "following"]
+    for depth, folder in enumerate([*shared, "diagnose", "relax", "expectation"]):
+        for path in (PACKAGE / "_transforms" / folder).rglob("*.py"):
+            imported = set(re.findall(r"from jax_relax\._transforms\.(\w+)", path.read_text()))
+            assert imported <= {*shared[:depth], folder, "straight_through"}, path
+
+
+def test_only_the_table_knows_a_primitive_by_name():
+    for path in (PACKAGE / "_transforms").rglob("*.py"):
+        assert not re.search(r"\.name(\.\w+\(| (==|!=|in|not in) )", path.read_text()), path

@@ -132,6 +132,36 @@ def test_a_choice_is_named_and_the_checks_around_it_are_not():
     assert first.operation.startswith("sampling") and "rx.relax" in first.fix
 
 
+def best_span(s, u):
+    table = jnp.where(np.tri(5).T, s[:, None] + u[None], -jnp.inf)
+    return 1.0 * jnp.unravel_index(table.argmax(), (5, 5))[1]
+
+
+def best_path(s, u):
+    def forward(totals, emitted):
+        table = totals[:, None] + jnp.outer(u, u)
+        return table.max(0) + emitted, table.argmax(0)
+
+    totals, pointers = lax.scan(forward, s, jnp.outer(s, s))
+    return 1.0 * lax.scan(lambda i, row: (row[i], i), totals.argmax(), pointers, reverse=True)[1]
+
+
+@pytest.mark.parametrize(
+    ("fn", "names"),
+    [
+        (best_span, ["span"]),
+        (best_path, ["viterbi"]),
+        (lambda s, u: jax.vmap(best_path)(s[None], u[None]), ["viterbi"]),
+        (lambda s, u: 1.0 * (s[:, None] + u[None]).argmax(0), []),
+        (lambda s, u: 1.0 * (jnp.diag(s) - u.max()).argmax(), []),
+    ],
+)
+def test_a_search_over_structures_is_told_its_function(fn, names):
+    report = str(diagnose(fn))
+    assert "argmax" in report
+    assert [name for name in ("span", "viterbi") if f"rx.{name}(" in report] == names
+
+
 def test_a_surrogate_that_ignores_an_argument_is_named():
     report = diagnose(rx.straight_through(jnp.multiply, lambda s, u: u))
     assert report.cut_off == ["['s']"] and "surrogate ignores" in str(report)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.dataflow import Edge, Edges, blocked
 from jax_relax._transforms.diagnose.custom_rules import dependencies, gradient_routes
+from jax_relax._transforms.diagnose.structures import structured_fix
 from jax_relax._transforms.graph.places import Place
 from jax_relax._transforms.graph.program import Step
 from jax_relax._transforms.graph.rule import Trait
@@ -89,7 +90,8 @@ def _discrete(analysis: Analysis, step: Step, judged: Step) -> Blocker:
     discrete = analysis.describe(step)
     kind = Kind.CHOICE if discrete.is_choice else Kind.THRESHOLD
     is_lost = not step.place.ours and analysis.verdict(judged).loses_gradient
-    return Blocker(discrete.operation, step.place, kind if is_lost else Kind.HARMLESS, discrete.fix)
+    fix = structured_fix(step) or discrete.fix
+    return Blocker(discrete.operation, step.place, kind if is_lost else Kind.HARMLESS, fix)
 
 
 def _in_rule(analysis: Analysis, step: Step, unused: set[Edge]) -> Iterator[Block]:

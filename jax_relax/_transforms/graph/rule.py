@@ -8,6 +8,7 @@ from typing import Any
 from jax import Array
 
 
+@enum.unique
 class Trait(enum.IntEnum):
     """The transforms ask a step for these, and never for its name."""
 
