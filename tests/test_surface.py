@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 import re
-import re
 import subprocess
 import sys
 from pathlib import Path
