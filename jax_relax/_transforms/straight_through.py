@@ -1,14 +1,17 @@
 """One function's value with another's derivatives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jax_relax._core import rules
-from jax_relax._core.checks import check_flag, is_inexact, unboxed, working_dtype
+from jax_relax._core.checks import check_flag, check_real, is_inexact, unboxed, working_dtype
+from jax_relax._core.logits import nan_where
 
 P = ParamSpec("P")
 
@@ -31,8 +34,9 @@ def straight_through(
 
     Args:
         forward: Returns an array or a pytree of them. It need not be differentiable. An integer
-            or boolean output is cast to the surrogate's dtype, and to float32 at least.
-        surrogate: Returns the same structure and shapes.
+            or boolean output is cast to the surrogate's dtype, and to float32 at least. An
+            integer that this would round is an error, or NaN if it is traced.
+        surrogate: Returns the same structure and shapes, and floats wherever `forward` does.
         forward_mode: As in `one_hot`.
 
     Returns:
@@ -56,19 +60,27 @@ def straight_through(
         forward_mode=check_flag("forward_mode", forward_mode),
     )
 
-    def combine(path: Any, value: Array, relaxed: Array) -> Array:
-        value, relaxed = jnp.asarray(value), jnp.asarray(relaxed)
+    def combine(arguments: list[Any], path: Any, given: Any, relaxed: Any) -> Array:
+        place = f" at {jax.tree_util.keystr(path)}" if path else ""
+        is_argument = any(relaxed is argument for argument in arguments)
+        value, relaxed = jnp.asarray(given), jnp.asarray(relaxed)
         if value.shape != relaxed.shape:
-            place = f" at {jax.tree_util.keystr(path)}" if path else ""
             raise ValueError(
                 f"forward returned shape {value.shape} but surrogate returned shape "
                 f"{relaxed.shape}{place}. Nothing is broadcast: make them agree, for instance "
                 "with keepdims=True or a squeeze."
             )
         if not is_inexact(relaxed):
+            # An integer argument that the surrogate hands back has no gradient to lose.
+            if is_inexact(value) and not is_argument:
+                raise TypeError(
+                    f"forward returned {value.dtype} but surrogate returned {relaxed.dtype}"
+                    f"{place}, which has no gradient. Make the surrogate a smooth function of "
+                    "floats, such as jax.nn.sigmoid(x) in place of x > 0."
+                )
             return value
         if not is_inexact(value):
-            value = value.astype(working_dtype(relaxed.dtype))
+            value = _as_floats(f"forward's output{place}", given, working_dtype(relaxed.dtype))
         return swap(value, relaxed.astype(value.dtype))
 
     def function_with_surrogate(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -81,9 +93,27 @@ def straight_through(
                 f"forward returned {structures[0]} but surrogate returned {structures[1]}. "
                 "Make both return the same structure."
             )
-        return jax.tree.map_with_path(combine, value, relaxed)
+        arguments = jax.tree.leaves((args, kwargs))
+        return jax.tree.map_with_path(functools.partial(combine, arguments), value, relaxed)
 
     return function_with_surrogate
+
+
+def _as_floats(name: str, given: Any, dtype: DTypeLike) -> Array:
+    """Integers or booleans as exactly the same numbers."""
+    integers = check_real(name, given)
+    floats = integers.astype(dtype)
+    if 8 * integers.dtype.itemsize <= jnp.finfo(dtype).nmant:
+        return floats
+    # The cast back saturates, which would hide the rounding of the largest integers.
+    real, end = floats.real, float(jnp.iinfo(integers.dtype).max + 1)
+    is_rounded = (real.astype(integers.dtype) != integers) | (real >= end)
+    if not isinstance(is_rounded, jax.core.Tracer) and is_rounded.any():
+        raise ValueError(
+            f"{name} holds the integer {integers[is_rounded][0]}, which {floats.dtype} would "
+            "round. Subtract an offset, or give the surrogate a wider dtype."
+        )
+    return floats + nan_where(is_rounded, dtype)
 
 
 def _stop_gradient(tree: Any) -> Any:

@@ -117,3 +117,28 @@ def test_outputs_that_differ(mapper, surrogate, message):
 def test_arrays_in_place_of_functions():
     with pytest.raises(TypeError, match="forward must be a function, got ndarray"):
         rx.straight_through(np.round(X), X)
+
+
+@pytest.mark.parametrize("wide", [np.int32(2**24 + 1), np.int32(2**31 - 1), np.uint32(2**32 - 1)])
+def test_an_integer_is_never_rounded(wide):
+    function = rx.straight_through(lambda i, x: i, lambda i, x: x)
+    integers, x = np.array([3, 2**30, wide], wide.dtype), np.ones(3, np.float32)
+    with pytest.raises(ValueError, match=f"integer {wide}, which float32 would round"):
+        function(integers, x)
+    np.testing.assert_array_equal(jax.jit(function)(integers, x), [3, 2**30, np.nan])
+    with pytest.raises(ValueError, match="does not fit JAX's int32"):
+        function(np.int64(2**32 + 1), 1.0)
+
+
+def test_a_wider_surrogate_holds_a_wide_integer(float64):
+    assert rx.straight_through(lambda x: 2**24 + 1, jnp.sin)(np.float64(1)) == 2**24 + 1
+
+
+@pytest.mark.parametrize("surrogate", [lambda x: x > 0, lambda x: x.astype(jnp.int32)])
+def test_a_float_output_needs_a_float_surrogate(mapper, surrogate):
+    with pytest.raises(TypeError, match=r"surrogate returned (bool|int32), which has no gradient"):
+        mapper(rx.straight_through(jnp.round, surrogate), X)
+
+
+def test_the_identity_serves_an_integer_input_too(mapper):
+    assert_close(mapper(rx.straight_through(lambda x: x / 2, lambda x: x), LABELS), LABELS / 2, 0)

@@ -126,7 +126,8 @@ def _check_methods(methods: Iterable[str | Method] | None) -> list[Method]:
 
 
 def _check_temperatures(temperatures: Iterable[float]) -> list[float]:
-    given = list(temperatures) if np.iterable(temperatures) else [temperatures]
+    is_single = isinstance(temperatures, str | bytes) or not np.iterable(temperatures)
+    given = [temperatures] if is_single else list(temperatures)
     known = checks.concrete("temperatures", given)
     if known is None or known.ndim != 1 or not known.size or not checks.is_positive(known).all():
         raise ValueError(
