@@ -89,8 +89,14 @@ def choice_temperature(scores, where=True):
     """What `"auto"` is for each row of a choice, if no score is padding."""
     where = np.broadcast_to(where, scores.shape)
     best = scores.max(-1, keepdims=True, where=where, initial=scores.min())
-    others = np.maximum(where.sum(-1, keepdims=True) - 1, 1)
-    mean_gap = np.sum(best - scores, -1, keepdims=True, where=where) / others
+    gaps = np.where(where, best - scores, 0)
+    apart = np.sum(gaps > 0, -1, keepdims=True)
+    roots = np.sort(gaps)[..., :-1] ** 0.25
+    trimmed = roots.sum(-1, keepdims=True) / np.maximum(apart - 2, 1)
+    reach = np.where(apart > 2, 8 * trimmed**4, np.inf)
+    shares = where * np.divide(reach, gaps, out=np.ones(gaps.shape), where=gaps > reach) ** 4
+    others = np.maximum(shares.sum(-1, keepdims=True) - 1, 1)
+    mean_gap = np.sum(shares * gaps, -1, keepdims=True) / others
     return np.where(mean_gap > 0, (1 / 4 + 1 / others) * mean_gap, 1)
 
 

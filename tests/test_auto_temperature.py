@@ -1,5 +1,6 @@
 """`temperature="auto"`, against its rules written out in float64."""
 
+import functools
 import itertools
 
 import jax
@@ -14,11 +15,7 @@ import jax_relax as rx
 KEY, LOWEST = jax.random.key(0), np.finfo(np.float32).min
 SCORES, TABLE = oracles.normal(0, 4, 7), oracles.normal(1, 7, 3)
 ALL = np.ones(SCORES.shape, bool)
-
-
-def for_choice(x):
-    others = x.shape[-1] - 1
-    return (1 / 4 + 1 / others) * (x.max(-1, keepdims=True) - x).sum(-1, keepdims=True) / others
+for_choice = oracles.choice_temperature
 
 
 def for_order(x):
@@ -94,7 +91,7 @@ def test_padding_by_a_large_number_is_as_good_as_a_mask(name, live):
         found, d_found = probe(MAIN[name], np.where(where, SCORES, np.float32(fill)), ALL)
         if name == "rank":
             assert_close(found[:, :live], result[:, :live] + 7 - live, 0.25)
-            assert np.isfinite(d_found).all() and (live == 2 or np.abs(d_found).max() > 0.01)
+            assert np.isfinite(d_found).all() and np.abs(d_found).max() > 0.01
         else:
             assert_close((found, d_found), (result, gradient), 1e-4)
 
@@ -233,6 +230,88 @@ def test_a_remote_key_is_as_good_as_a_masked_one(distance):
     assert_close(rx.lookup(queries, keys, score="l2", hard=False), expected, 1e-4)
 
 
+@pytest.mark.parametrize("hard", [False, True])
+def test_stray_keys_leave_the_gradient_of_the_rest(hard):
+    queries, cotangent = oracles.normal(0, 2, 200, 8)
+
+    @jax.jit
+    def run(keys, where):
+        read = functools.partial(rx.lookup, keys=keys, score="l2", hard=hard, where=where)
+        result, pullback = jax.vjp(read, queries)
+        return result, pullback(cotangent)[0]
+
+    for count, *factors in (16, 10), (16, 30), (16, 10, 30), (6, 20):
+        keys = oracles.normal(1, count, 8)
+        keys[: len(factors)] *= np.float32(factors)[:, None]
+        masked = run(keys, np.arange(count) >= len(factors))
+        for found, expected in zip(run(keys, np.ones(count, bool)), masked, strict=True):
+            errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+            assert np.quantile(errors, 0.9) < 0.25
+
+
+def test_a_stray_score_fades_out_with_no_jump_and_with_its_true_derivative(float64):
+    x = np.tile(np.float64(oracles.normal(0, 16)), (2000, 1))
+    x[:, 0] = -np.geomspace(3, 1e5, 2000)
+    direction = np.float64(oracles.normal(3, *x.shape))
+
+    @jax.jit
+    def run(x):
+        weights, pullback = jax.vjp(lambda x: rx.softmax(x, temperature="auto"), x)
+        return weights, pullback(direction)[0]
+
+    weights, gradient = run(x)
+    is_not_padding = x[:, 0] > -1e3
+    assert_close(weights[is_not_padding], oracles.softmax(x / for_choice(x))[is_not_padding], 1e-9)
+    assert np.abs(np.diff(weights, axis=0)).max() < 0.005
+    up, down = run(x + 1e-6 * direction), run(x - 1e-6 * direction)
+    slopes = ((up[0] - down[0]) * direction).sum(axis=-1) / 2e-6
+    assert_close((gradient * direction).sum(axis=-1), slopes, 1e-5)
+    curvature = jax.jit(lambda x: jax.jvp(run, (x,), (direction,))[1][1])(x)
+    assert_close(curvature, (up[1] - down[1]) / 2e-6, 1e-4)
+
+
+def test_ties_with_the_best_do_not_make_a_stray_of_the_rest():
+    x = np.float32([[1] * 6 + [0], [1] * 3 + [1 - 1e-7] * 3 + [0]])
+    expected = oracles.softmax(np.float64(x) / ((1 / 4 + 1 / 6) / 6))
+    assert_close(rx.softmax(x, temperature="auto"), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["softmax", "argmax", "rank", "sort_by", "matrix"])
+def test_a_soft_pair_holds_its_temperature_fixed_and_a_longer_row_does_not(name):
+    function, rule = FUNCTIONS[name]
+    if name == "matrix":
+        function = rx.permutation_matrix
+    where = np.arange(7) < np.array([2, 2, 2, 3])[:, None]
+    fitted = [rule(np.float64(row[keep])[None])[0] for row, keep in zip(SCORES, where, strict=True)]
+
+    def held(x, where, temperature):
+        return function(x, where=where, temperature=np.float32(fitted))
+
+    found, expected = probe(function, SCORES, where), probe(held, SCORES, where)
+    assert_close((found[0], found[1][:3]), (expected[0], expected[1][:3]), 1e-4)
+    assert np.all(found[1][:3, :2])
+    # The true derivative ignores a change of scale.
+    assert abs(found[1][3] @ SCORES[3]) < 1e-4 < abs(expected[1][3] @ SCORES[3])
+
+
+def test_the_sorted_values_of_a_pair_never_fall_when_an_entry_rises():
+    for function in rx.sort, lambda x: rx.quantile(x, 0.0, hard=False):
+        assert np.all(jax.jit(jax.jacrev(function))(np.float32([1, 3])) > 0)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda x: rx.gate(x, temperature="auto", hard=False),
+        lambda x: rx.match(x * jnp.eye(2), temperature="auto", hard=False)[0, 0],
+        lambda x: rx.lookup(x[None], jnp.array([[2.0], [-1.0]]), score="l2", hard=False)[0],
+    ],
+    ids=["gate", "match", "lookup"],
+)
+def test_any_soft_choice_between_two_has_a_direction(first):
+    assert jax.jit(jax.grad(first))(jnp.float32(1)) > 0.01
+
+
 def test_relax_gives_each_step_the_default_of_its_function():
     def plain(x):
         table = jnp.asarray(TABLE)
@@ -261,3 +340,5 @@ def test_the_losses_have_no_temperature(loss):
 def test_compare_methods_refuses_it_by_name():
     with pytest.raises(TypeError, match=r"temperatures must be a real number.*'auto'"):
         rx.compare_methods(jnp.sum, SCORES[0], key=KEY, temperatures=(1, "auto"))
+    with pytest.raises(TypeError, match=r"temperatures must be a real number.*'auto'"):
+        rx.compare_methods(jnp.sum, SCORES[0], key=KEY, temperatures="auto")

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_relax._core import platforms
 from jax_relax._core.folds import Parts, Rule, fold, fold_at_once
-from jax_relax._core.rules import batched_like
+from jax_relax._core.rules import batched_like, protected
 
 # Past this length, a CPU's library call is the faster way to a plain sum.
 _MAX_CLASSES_TO_FOLD_SUMS = 32
@@ -33,12 +33,17 @@ def row_sum(x: Array, axis: int = -1) -> Array:
 def row_sums(parts: Parts, axis: int) -> Parts:
     """The row sums of several arrays of one shape."""
     if platforms.is_whole(parts[0], axis) and parts[0].shape[axis] <= _MAX_CLASSES_TO_FOLD_SUMS:
-        return _short_sums(parts, axis)
+        return _folded_sums(parts, axis)
     return _plain_sums(parts, axis)
 
 
+def folded_row_sums(parts: Parts, axis: int) -> Parts:
+    """The same in one pass at any length, for arrays that are cheaper to compute than to store."""
+    return (_folded_sums if platforms.is_whole(parts[0], axis) else _plain_sums)(parts, axis)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _short_sums(parts: Parts, axis: int) -> Parts:
+def _folded_sums(parts: Parts, axis: int) -> Parts:
     def folded(parts: Parts) -> Parts:
         if len(parts) == 1:
             return _fold_with_ids(lambda a, b: (a[0] + b[0], a[1] | b[1]), parts[0], 0, axis)[:1]
@@ -47,9 +52,10 @@ def _short_sums(parts: Parts, axis: int) -> Parts:
     return _together(platforms.on_cpu(folded, lambda parts: _plain_sums(parts, axis), parts))
 
 
-@_short_sums.defjvp
+@_folded_sums.defjvp
 def _(axis: int, primals: tuple[Parts], tangents: tuple[Parts]) -> tuple[Parts, Parts]:
-    return jax.jvp(lambda parts: _together(_plain_sums(parts, axis)), primals, tangents)
+    _, changes = jax.jvp(lambda parts: _together(_plain_sums(parts, axis)), primals, tangents)
+    return protected(lambda parts: _folded_sums(parts, axis))(*primals), changes
 
 
 def _plain_sums(parts: Parts, axis: int) -> Parts:

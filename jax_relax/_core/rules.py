@@ -14,12 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_relax._core.checks import is_inexact
 from jax_relax._core.jax_internals import can_transpose_checkpoints
 
 # Saves its inputs for the backward pass in place of anything computed from them.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+# The same, but it also saves the values that were passed through `saved`.
+saved = functools.partial(checkpoint_name, name="jax_relax_saved")
+recomputed_unless_saved = functools.partial(
+    recomputed, policy=jax.checkpoint_policies.save_only_these_names("jax_relax_saved")
+)
 
 # `jnp.where` would save its condition after broadcasting it to the full shape.
 select = recomputed(jnp.where)

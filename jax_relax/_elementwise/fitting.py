@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.temperature import Auto, is_ordinary, or_one, padding_bound
+from jax_relax._core.temperature import Auto, held_where, is_ordinary, or_one, padding_bound
 from jax_relax._selection.options import Options
 
 # Times the mean distance, this is the deviation of normal numbers about the threshold. For a single
@@ -46,4 +46,5 @@ def _for_threshold(gaps: Array, keep: Array, sizes: Array, least: Array) -> Arra
     # Entries are padding only beside others that are not.
     kept = jnp.where(near.any(), near, usable).astype(gaps.dtype)
     mean = jnp.sum(distances * (kept / jnp.maximum(kept.sum(), 1)))
-    return or_one(jnp.maximum(_REACH * mean, least))
+    # A single entry and its threshold are a pair.
+    return held_where(kept.sum() == 1, or_one(jnp.maximum(_REACH * mean, least)))

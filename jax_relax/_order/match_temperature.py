@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.temperature import is_ordinary, or_one, padding_bound
+from jax_relax._core.temperature import held_where, is_ordinary, or_one, padding_bound
 
 # In units in the last place. A smaller lead may be nothing but rounding.
 _ROUNDING = 16
@@ -21,7 +21,11 @@ def for_matching(scores: Array) -> Array:
     # If the offsets are all there is, as when the rows are alike, they give the only scale.
     rounding = _ROUNDING * float(jnp.finfo(gaps.dtype).eps) * gaps.max(axis=(-2, -1))
     square = jnp.where(square > rounding, square, (by_rows + by_columns) / 2)
-    return or_one(jnp.select([rows < columns, rows > columns], [by_rows, by_columns], square))
+    temperature = or_one(
+        jnp.select([rows < columns, rows > columns], [by_rows, by_columns], square)
+    )
+    # Such a matrix has only two assignments.
+    return held_where(jnp.maximum(rows, columns) == 2, temperature)
 
 
 def _gaps_to_best(scores: Array) -> tuple[Array, Array]:

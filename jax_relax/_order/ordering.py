@@ -1,6 +1,7 @@
 """Runs a method on the scores up to their hard order: the step that the order functions share."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -46,9 +47,18 @@ class Ordering:
 
     @classmethod
     def make(
-        cls, scores: Array, options: Options, *, descending: bool, order: Array | None = None
+        cls,
+        scores: Array,
+        options: Options,
+        *,
+        descending: bool,
+        order: Array | None = None,
+        hold_pairs: bool = True,
     ) -> Self:
-        """Adds the method's noise, and sorts stably along the last axis if given no `order`."""
+        """Adds the method's noise, and sorts stably along the last axis if given no `order`.
+
+        Sorted values follow even a pair of scores, so they need not `hold_pairs` for a gradient.
+        """
         scores, extra = _as_floats(scores)
         is_auto = isinstance(options.temperature, Auto)
         # An order has a rule of its own for "auto", which reads the sorted scores.
@@ -77,9 +87,8 @@ class Ordering:
         items = Line(positions, None if residues is None else residues / 2, 2 / temperature)
         line = points_at(items, order)
         if is_auto:
-            temperature *= options.fitted(
-                for_order, 2 * line.steps, 2 * sign * line.positions, count
-            )
+            rule = functools.partial(for_order, hold_pairs=hold_pairs)
+            temperature *= options.fitted(rule, 2 * line.steps, 2 * sign * line.positions, count)
             items, line = (points._replace(rate=2 / temperature) for points in (items, line))
         return cls(method._after_noise(), items, line, order, count, temperature, options)
 

@@ -114,7 +114,7 @@ def _quantile_spec(x: Array, q: Array, options: Options, *, keepdims: bool) -> P
 def _quantile(x: Array, q: Array, options: Options, *, keepdims: bool) -> Array:
     dtype, axes = checks.working_dtype(x.dtype), options.axes
     rows, per_row = items_last(x.astype(dtype), options)
-    ordering = Ordering.make(rows, per_row, descending=False)
+    ordering = Ordering.make(rows, per_row, descending=False, hold_pairs=False)
 
     levels = lax.broadcast_to_rank(q.astype(dtype).ravel(), rows.ndim)
     valid, last = (levels >= 0) & (levels <= 1), jnp.maximum(ordering.count - 1, 0)

@@ -42,8 +42,8 @@ def rank(
         axis: The axis to rank along.
         descending: Give rank 0 to the highest score.
         method: `"softmax"`, or `"gumbel_softmax"` for the ranks in a sampled order.
-        temperature: As in `sort`. Under `"auto"` the ranks ignore the scores' scale and offset, so
-            the soft ranks of only two items are constant.
+        temperature: As in `sort`. Under `"auto"` the ranks ignore the scores' scale and offset.
+            Those of only two items are then constant, so their gradient holds it fixed.
         where: A mask that broadcasts to the scores; True keeps. The rank of a masked item is the
             number of unmasked ones.
         hard: If True, the value is the exact rank, and ties keep their order. Soft ties share.

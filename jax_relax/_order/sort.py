@@ -220,7 +220,8 @@ def _sort(x: Array, options: Options, *, descending: bool) -> Array:
         ordering = Ordering.make(rows, per_row, descending=descending)
         return items_back(read_in_order(rows, ordering, rows.ndim - 1), options.axes)
     rows, per_row = items_last(x.astype(working_dtype(x.dtype)), options)
-    result = sorted_values(rows, Ordering.make(rows, per_row, descending=descending))
+    ordering = Ordering.make(rows, per_row, descending=descending, hold_pairs=False)
+    result = sorted_values(rows, ordering)
     return items_back(result, options.axes).astype(result_dtype(x))
 
 

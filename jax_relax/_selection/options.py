@@ -126,10 +126,9 @@ class Options:
     def fitted(self, rule: Callable[..., Array], *scores: Any) -> Array:
         """What `"auto"` stands for, given a rule from `temperature.py` and its arguments."""
         assert isinstance(self.temperature, Auto)
-        # Between two classes the fitted weights never change, so a hard choice, which needs a
-        # direction and not a derivative, holds its temperature fixed.
+        # A hard choice needs a direction and not a derivative, so it holds its temperature fixed.
         scores = lax.stop_gradient(scores) if self.hard else scores
-        temperature = self.temperature.scale * rules.recomputed(rule)(*scores)
+        temperature = self.temperature.scale * rules.recomputed_unless_saved(rule)(*scores)
         # A sample's noise has a scale of 1, whatever that of the scores.
         return jnp.maximum(temperature, 1) if draws_sample(self.method) else temperature
 

@@ -71,7 +71,9 @@ class Stream:
         """Stacks `read(choice)` over the queries. The backward pass scores each chunk again."""
         shape, classes = self.options.axes.batch_shape, self.options.axes.num_classes
         count = math.prod(shape)
-        read_chunk = rules.recomputed(functools.partial(self._read_chunk, read))
+        # A hard read has no forward pass over the weights in which to save a fitted temperature.
+        recomputed = rules.recomputed if self.options.hard else rules.recomputed_unless_saved
+        read_chunk = recomputed(functools.partial(self._read_chunk, read))
 
         def in_chunks(size: int) -> PyTree:
             chunks = -(-count // size)

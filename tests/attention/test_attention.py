@@ -93,11 +93,14 @@ def test_an_automatic_temperature_and_its_true_derivative(either_way, float64):
     inputs = jax.tree.map(np.float64, QKV)
     direction = {name: np.float64(normal(9, *x.shape)) for name, x in QKV.items()}
 
+    def fit(query, key, value):
+        scores = np.einsum("bqhd,bkhd->bhqk", query, np.repeat(key, 2, axis=2)) / np.sqrt(5)
+        return oracles.choice_temperature(scores, SEEN)
+
     def oracle(step):
         moved = {name: x + step * direction[name] for name, x in inputs.items()}
-        keys = np.repeat(moved["key"], 2, axis=2)
-        scores = np.einsum("bqhd,bkhd->bhqk", moved["query"], keys) / np.sqrt(5)
-        fitted = oracles.choice_temperature(scores, SEEN)
+        # A query that sees only two keys holds its temperature fixed.
+        fitted = np.where(SEEN.sum(axis=-1, keepdims=True) == 2, fit(**inputs), fit(**moved))
         return oracles.attention(**moved, temperature=fitted, seen=SEEN)[0]
 
     function = attention(temperature="auto", mask=MASK, **LIMITS)

@@ -7,7 +7,7 @@ import optax
 import pytest
 from checking import assert_close
 from flax_modules.layers import apply, build, initial_params, temperature_of, with_gradients
-from oracles import normal
+from oracles import choice_temperature, normal
 
 import jax_relax as rx
 
@@ -46,7 +46,7 @@ def test_the_quantisers_default_follows_its_formula(api):
     x, codebook = np.float64(INPUTS), np.float64(CODEBOOK)
     distances = np.square(x[:, None] - codebook).sum(axis=-1)
     gaps = distances - distances.min(axis=-1, keepdims=True)
-    weights = np.exp(-gaps / (0.5 * (1 / 4 + 1 / 15) * gaps.sum(axis=-1, keepdims=True) / 15))
+    weights = np.exp(-gaps / (0.5 * choice_temperature(-gaps)))
     layer = build(api, "VectorQuantizer", num_codes=16, features=4, hard=False)
     output = jax.jit(lambda x: apply(layer, {"codebook": CODEBOOK}, x))(INPUTS)
     assert_close(output.quantized, weights / weights.sum(axis=-1, keepdims=True) @ codebook)
@@ -68,6 +68,17 @@ def test_inputs_far_larger_than_the_codes_keep_their_gradient():
     # An input must move 100 times as far to change its code, so that is the slope's due.
     for found, expected in (far[0], near[0]), (100 * far[1], near[1]):
         assert 0.3 < np.abs(found).mean() / np.abs(expected).mean() < 3
+
+
+def test_a_dead_code_far_from_the_rest_leaves_their_gradient():
+    layer, codebook = rx.linen.VectorQuantizer(16, 4), np.concatenate([[[30] * 4], CODEBOOK[1:]])
+    found = gradients(layer, np.float32(codebook), INPUTS)[1]
+    assert_close(found, gradients(rx.linen.VectorQuantizer(15, 4), CODEBOOK[1:], INPUTS)[1], 0.02)
+
+
+def test_a_soft_quantiser_with_two_codes_follows_its_input():
+    layer = rx.linen.VectorQuantizer(2, 4, hard=False)
+    assert np.all((gradients(layer, CODEBOOK[:2], INPUTS)[1] * COTANGENT).sum(axis=-1) > 0)
 
 
 @pytest.mark.parametrize("num_codes", [2, 16])
