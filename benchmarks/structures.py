@@ -54,15 +54,16 @@ def cases():
     """Each case's name, peers and inputs' shapes."""
     warping = {"ours": Jax(soft_dtw)} | ({"OTT": Jax(ott_soft_dtw)} if find_spec("ott") else {})
     # Ten times the length is a hundred times the cells, so it has a smaller batch.
-    for batch, length in (BATCH, 256), (2, 2560):
+    for batch, length in (BATCH, 256), (1, 2560):
         banded = Jax(lambda x, y, band=length // 10: soft_dtw(x, y, band), is_compared=False)
         peers = warping | {"ours, band of a tenth": banded}
         yield f"soft-DTW, {batch} x {length} x {length}", peers, [(batch, length, FEATURES)] * 2
     chain = {"ours": Jax(log_partition)}
     chain |= {"pytorch-crf": Torch(torch_log_partition)} if find_spec("torchcrf") else {}
-    for steps in 256, 2560:
-        shapes = [(BATCH, steps, STATES), (STATES, STATES)]
-        yield f"CRF, {BATCH} x {steps} steps of {STATES} states", chain, shapes
+    # So has the long chain, since the time of pytorch-crf's gradient grows faster than the length.
+    for batch, steps in (BATCH, 256), (2, 2560):
+        shapes = [(batch, steps, STATES), (STATES, STATES)]
+        yield f"CRF, {batch} x {steps} steps of {STATES} states", chain, shapes
 
 
 def cell(result, field, form):
@@ -71,7 +72,7 @@ def cell(result, field, form):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     timing.ROUNDS = parser.parse_args().rounds
     rng = np.random.default_rng(0)
     print("| Case | Library | Milliseconds | Seconds to compile | MiB of temporaries |")
