@@ -53,14 +53,13 @@ def torch_log_partition(emissions, transitions):
 def cases():
     """Each case's name, peers and inputs' shapes."""
     warping = {"ours": Jax(soft_dtw)} | ({"OTT": Jax(ott_soft_dtw)} if find_spec("ott") else {})
-    # Ten times the length is a hundred times the cells, so it has a smaller batch.
+    # The long cases have smaller batches, to keep the run short.
     for batch, length in (BATCH, 256), (1, 2560):
         banded = Jax(lambda x, y, band=length // 10: soft_dtw(x, y, band), is_compared=False)
         peers = warping | {"ours, band of a tenth": banded}
         yield f"soft-DTW, {batch} x {length} x {length}", peers, [(batch, length, FEATURES)] * 2
     chain = {"ours": Jax(log_partition)}
     chain |= {"pytorch-crf": Torch(torch_log_partition)} if find_spec("torchcrf") else {}
-    # So has the long chain, since the time of pytorch-crf's gradient grows faster than the length.
     for batch, steps in (BATCH, 256), (2, 2560):
         shapes = [(batch, steps, STATES), (STATES, STATES)]
         yield f"CRF, {batch} x {steps} steps of {STATES} states", chain, shapes
