@@ -31,6 +31,14 @@ ROWS = {
     "an additive mask": (lambda s: softmax(s - 1e4 * best(s)) @ T, MASKED),
     "a fill by where": (lambda s: softmax(jnp.where(best(s), -500, s)) @ T, MASKED),
     "a fill by set": (lambda s: softmax(s.at[s.argmax()].set(-500)) @ T, MASKED),
+    "a fill by products": (
+        lambda s: (lambda m: softmax(s * (1 - m) - 1e4 * m) @ T)(best(s)),
+        MASKED,
+    ),
+    "a mask with padding": (
+        lambda s: softmax(s - 1e4 * (1 - (1 - best(s)) * sg(s / s))) @ T,
+        MASKED,
+    ),
     "a mask, and a read by the same index": (
         lambda s: (lambda i: softmax(s - 1e4 * one_hot(i, 3)) @ T + T[i])(s.argmax()),
         np.add(MASKED, STEERED),
@@ -43,6 +51,7 @@ ROWS = {
         np.multiply(STEERED, 2),
     ),
     "of a rounding": (lambda s: (s - sg(s) + jnp.round(s)) @ T, T),
+    "with a slope": (lambda s: (jnp.round(s) + (s - sg(s)) / 2) @ T, T / 2),
     "the minimum": (lambda s: s[s.argmin()], [0, 0, 1]),
     "sorted scores": (lambda s: s[s.argsort()] @ T, [5, -2, 1]),
     "the best log-probability": (lambda s: log_softmax(s)[s.argmax()], best(S) - softmax(S)),

@@ -72,6 +72,7 @@ CONTINUOUS = {
     "more activations": lambda x, u: jax.nn.selu(x) + jax.nn.celu(u) + jax.nn.sparse_plus(x),
     "half precision": lambda x, u: huber(x.astype(jnp.bfloat16)),
     "huber": lambda x, u: huber(x - u),
+    "a test for each piece": lambda x, u: (abs(x) < 1) * x**2 / 2 + (abs(x) >= 1) * (abs(x) - 0.5),
     "sRGB": lambda x, u: jnp.where(x < 0.0031308, 12.92 * x, 1.055 * x ** (1 / 2.4) - 0.055),
     "softplus": lambda x, u: jnp.where(x > 20, x, jax.nn.softplus(x)),
     "a signed logarithm": lambda x, u: jnp.sign(x) * jnp.log1p(abs(x)),
@@ -132,6 +133,8 @@ JUMPS = {
     "a step": lambda x, u: jnp.where(x > 0, 5000, 0),
     "a tiny step": lambda x, u: jnp.where(x > 0, x + 1e-9, x),
     "a step on a large number": lambda x, u: jnp.where(x > 0, 1e6 + 1, 1e6),
+    "a distant threshold": lambda x, u: jnp.where(x > 1e7, 0, x),
+    "pieces that do not meet": lambda x, u: (x < 1) * x**2 / 2 + (x >= 1) * x,
     "a shifted branch": lambda x, u: jnp.where(x > 0, x + 1, 0),
     "a threshold": lambda x, u: jnp.where(x > 0.5, x, 0),
     "a learned threshold": lambda x, u: jnp.where(x > u[0], x, 0).sum(),
@@ -163,6 +166,8 @@ JUMPS = {
     "a target": lambda x, u: optax.softmax_cross_entropy_with_integer_labels(u, best(x)),
     "a one-hot as scores": lambda x, u: softmax(5 * one_hot(best(x), N)),
     "a one-hot beside scores": lambda x, u: softmax(u + one_hot(best(x), N)),
+    "a row of biases": lambda x, u: softmax(u + 0.5 * jnp.outer(T, T)[best(x)]),
+    "two heads": lambda x, u: softmax(jnp.where(x > 0, u + 1, u[::-1])),
     "a rate": lambda x, u: jnp.exp(u - 3 * (x > 0)),
     "a fill that is summed too": lambda x, u: (lambda m: m.max() + m.sum())(
         jnp.where(x > 0, u, -9)
@@ -198,6 +203,19 @@ def masks(size):
         "set": lambda x, u: softmax(x[0].at[best(x[0])].set(-size)),
         "add": lambda x, u: jnp.sort(x.at[jnp.arange(3), best(x)].add(size)),
         "a learned size": lambda x, u: softmax(x - size * u[0, 0] * flags(x)),
+        "zeroed first": lambda x, u: (lambda m: softmax(u * (1 - m) - size * m))(flags(x)),
+        "a shifted branch": lambda x, u: softmax(jnp.where(x > 0, u, u - size)),
+        "below the row": lambda x, u: softmax(jnp.where(x > 0, u, u.min(-1)[:, None] - size)),
+        "or padding": lambda x, u: softmax(u - size * jnp.maximum(flags(x), sg(u))),
+        "and padding": lambda x, u: softmax(u - size * (1 - flags(x) * sg(u))),
+        "given neighbours": lambda x, u: softmax(u + size * (sg(u.T @ u)[best(x)] - 1)),
+        "known neighbours": lambda x, u: softmax(u - size * (flags(x) @ np.eye(N, k=1))),
+        "row temperatures": lambda x, u: softmax((x - size * flags(x)) / jnp.exp(u[:, :1])),
+        "an entropy": lambda x, u: (lambda s: softmax(s) * s)(u - size * flags(x)),
+        "segments": lambda x, u: jax.ops.segment_max(u - size * flags(x), np.array([0, 0, 1]), 2),
+        "pooled": lambda x, u: lax.reduce_window(
+            u - size * flags(x), -jnp.inf, lax.max, (1, 2), (1, 1), "VALID"
+        ),
         "by hand": lambda x, u: (lambda w: w / w.sum())(jnp.exp(x - size * flags(x))),
     }
 
@@ -205,6 +223,8 @@ def masks(size):
 MASKS = {f"{name}, {size}": f for size in (5, 1e9) for name, f in masks(size).items()} | {
     "a logarithm": lambda x, u: softmax(u + jnp.log(x > 0)),
     "softmax's own": lambda x, u: softmax(u, where=x > 0),
+    "log_softmax's own": lambda x, u: log_softmax(u, where=x > 0),
+    "logsumexp's own": lambda x, u: jax.nn.logsumexp(u, -1, where=x > 0),
     "ours": lambda x, u: rx.sparsemax(x - 1e4 * one_hot(best(x), N)),
     "in a scan": visit,
     "top-k filtering": top_k_filter,
@@ -229,6 +249,8 @@ HAS_GRADIENT = {
     "brackets": lambda x, u: jnp.round(x) - (sg(x) - x),
     "a sum as the soft value": lambda x, u: (lambda y: jnp.round(y) + y - sg(y))(x + u),
     "a gate": lambda x, u: (x > u) + sigmoid(x - u) - sg(sigmoid(x - u)),
+    "a slope": lambda x, u: (x > 0) + (x - sg(x)) * (abs(x) < 1) / 2,
+    "a factor": lambda x, u: (lambda p: one_hot(best(x), N) * (1 + p - sg(p)))(softmax(x)),
     "a greedy baseline": greedy_baseline,
 }
 

@@ -18,7 +18,7 @@ from jax_relax._transforms.graph.program import Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 
 _TRIALS, _MAX_DEPTH = 8, 24
-_MAGNITUDES = np.array([0, *np.logspace(-6, 6, 13)])
+_MAGNITUDES = np.array([0, *np.logspace(-6, 39, 46)])
 # A threshold this near to a singularity is there to avoid it, as in `where(d > 1e-8, n / d, 0)`.
 _GUARD = 1e-4
 
@@ -43,11 +43,12 @@ class _Node:
     constant: Any = None
 
 
-def compare_sides(threshold: Step, function: Value) -> Sides:
-    """For a `function` of the threshold's result."""
+def compare_sides(thresholds: list[Step], function: Value) -> Sides:
+    """For a `function` of the results of thresholds that flip together."""
     nodes: list[_Node] = []
     root = _node(function, tuple(range(len(function.shape))), nodes, _MAX_DEPTH)
-    flag = next((n for n in nodes if n.operands and n.value.equals(threshold.outputs[0])), None)
+    results = [threshold.outputs[0] for threshold in thresholds]
+    flag = next((n for n in nodes if n.operands and any(map(n.value.equals, results))), None)
     if flag is None or (pivot := _pivot(root, flag)) is None:
         return Sides.UNKNOWN
     moving = {pivot}

@@ -17,6 +17,8 @@ from jax_relax._transforms.graph.rule import Trait
 
 # A change that outlasts this many steps counts as a jump.
 _MAX_STEPS, _MAX_EVALUATIONS = 400, 8
+# The other piece of a function is looked for within this many steps.
+_NEAR = 32
 
 
 class Continuity(enum.Enum):
@@ -45,12 +47,31 @@ def continuity_of(
     program: Program, step: Step, varied: set[Value], outputs: set[Value], matters: _Matters
 ) -> Continuity:
     """`matters` says whether an edge is on a way to the `outputs`."""
-    walk = functools.partial(_Walk(program, step, varied).run, outputs, matters)
-    # Most thresholds jump even if all their branches meet, and then none need be evaluated.
-    if walk(lambda _: Sides.EQUAL) is Continuity.NONE:
-        return Continuity.NONE
-    budget = iter(range(_MAX_EVALUATIONS) if step.inputs[0].is_inexact else ())
-    return walk(lambda f: Sides.UNKNOWN if next(budget, None) is None else compare_sides(step, f))
+    walk = _Walk(program, step, varied)
+
+    def when_flipped(thresholds: list[Step]) -> Continuity:
+        run = functools.partial(walk.run, thresholds, outputs, matters)
+        # Most thresholds jump even if all their branches meet, and then none need be evaluated.
+        if run(lambda _: Sides.EQUAL) is Continuity.NONE:
+            return Continuity.NONE
+        budget = iter(range(_MAX_EVALUATIONS) if step.inputs[0].is_inexact else ())
+        return run(
+            lambda f: Sides.UNKNOWN if next(budget, None) is None else compare_sides(thresholds, f)
+        )
+
+    found = when_flipped([step])
+    if found is Continuity.NONE and step.has(Trait.INEQUALITY):
+        # Each piece may have a test of its own, as in `(d < 1) * f(d) + (d >= 1) * g(d)`.
+        near = program.steps[max(step.number - _NEAR, 0) : step.number + _NEAR]
+        twins = [s for s in near if s.has(Trait.INEQUALITY) and _same_operands(s, step)]
+        if len(twins) > 1 and when_flipped(twins) is Continuity.SHOWN:
+            return Continuity.SHOWN
+    return found
+
+
+def _same_operands(first: Step, second: Step) -> bool:
+    pairs = zip(first.inputs, second.inputs, strict=False)
+    return all(laid_out_from(a)[0].equals(laid_out_from(b)[0]) for a, b in pairs)
 
 
 class _Walk:
@@ -64,10 +85,12 @@ class _Walk:
         self.has_sides = self.result.is_bool or threshold.has(Trait.SIGN)
         self.feeding = functools.cache(self._feeding)
 
-    def run(self, outputs: set[Value], matters: _Matters, compare: _Compare) -> Continuity:
+    def run(
+        self, thresholds: list[Step], outputs: set[Value], matters: _Matters, compare: _Compare
+    ) -> Continuity:
+        latest, queue, flipping = [s.outputs[0] for s in thresholds], list[int](), set[int]()
         self.found = Continuity.SHOWN
-        self.roles = {self.result: _Role.FLAG if self.has_sides else _Role.CHANGED}
-        latest, queue, flipping = [self.result], list[int](), set[int]()
+        self.roles = dict.fromkeys(latest, _Role.FLAG if self.has_sides else _Role.CHANGED)
         for _ in range(_MAX_STEPS):
             for value in latest:
                 users = self.program.users[value]
@@ -121,9 +144,9 @@ class _Walk:
 
     def _is_spelt_again(self, flags: Value) -> bool:
         other = laid_out_from(flags)[0].source
-        pairs = zip(other.inputs if other else [], self.threshold.inputs, strict=False)
-        is_alike = other is not None and other.rule is self.threshold.rule
-        return is_alike and all(laid_out_from(a)[0].equals(laid_out_from(b)[0]) for a, b in pairs)
+        return bool(
+            other and other.rule is self.threshold.rule and _same_operands(other, self.threshold)
+        )
 
     def _is_one_of_many(self, step: Step) -> bool:
         """Whether one number meets many knots, and the pieces are then added up, as in a spline."""

@@ -7,30 +7,50 @@ looked at, since 500 does the job as well as 1e9.
 import functools
 from collections.abc import Iterator
 
+import numpy as np
+
 from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
 from jax_relax._transforms.graph.axes import laid_out_from
-from jax_relax._transforms.graph.constants import is_uniform, known_scalar
+from jax_relax._transforms.graph.constants import is_uniform, known, known_scalar, varies
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.graph.windows import Windows
+from jax_relax._transforms.primitives.logits import is_softmax
 from jax_relax._transforms.tracing.unfold import holds
 
 
 def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
     """The edges by which such flags, or the index of a write, meet the scores."""
     flags, masked = _made_of_flags(program, flow), dict[Value, Value]()
+    zeroed = dict[Value, Edge]()
     for step in program.steps:
         maskers = step.indices if step.rule.write else [v for v in step.inputs if v in flags]
         if flow.varied.isdisjoint(maskers) or len(step.outputs) != 1:
             continue
-        (scores,), root = step.outputs, laid_out_from(maskers[0])[0]
+        (scores,), root = step.outputs, _root(maskers[0], flags)
         if scores in flags or not scores.is_inexact or scores.size == 1:
             continue
         # A softmax is often masked again afterwards, where it is zero anyway.
-        is_again = root in masked and _zeroes(step) and masked[root] in nearby(step.inputs, bool)
+        is_again = root in masked and _drops(step) and masked[root] in nearby(step.inputs, bool)
         if is_again or _is_mask(program, flow, step, maskers):
             masked[root] = scores
             yield from ((value, scores) for value in maskers)
+            # The entries may be zeroed first, as in `scores * keep - 1e9 * (1 - keep)`.
+            edge = zeroed.pop(root, None)
+            if edge and edge[1] in nearby(step.inputs, bool):
+                yield from [edge] if _only_competes(program, flow, edge[1], True) else []
+        elif _drops(step):
+            zeroed[root] = maskers[0], scores
+
+
+def _root(value: Value, flags: set[Value]) -> Value:
+    """The flags before they were cast, broadcast, negated or scaled."""
+    while (step := value.source) and (step.rule.is_elementwise or step.has(Trait.RELAYOUT)):
+        parts = [part for part in step.inputs if known_scalar(part) is None]
+        if len(parts) != 1 or parts[0] not in flags:
+            break
+        value = parts[0]
+    return value
 
 
 def _is_mask(program: Program, flow: Dataflow, step: Step, maskers: list[Value]) -> bool:
@@ -47,17 +67,25 @@ def _is_mask(program: Program, flow: Dataflow, step: Step, maskers: list[Value])
         has_constant = any(map(is_uniform, step.inputs))
     else:
         fills = [step.inputs[0], Windows.of(step).updates] if step.rule.write else step.moved
-        has_constant = bool(step.rule.write or step.has(Trait.SELECT)) and any(map(_is_fill, fills))
+        is_choice = bool(step.rule.write or step.has(Trait.SELECT))
+        has_constant = is_choice and any(_is_fill(fill, fills) for fill in fills)
     return has_constant and _only_competes(program, flow, step.outputs[0], is_scaled=True)
 
 
-def _zeroes(step: Step) -> bool:
+def _drops(step: Step) -> bool:
     fills = map(known_scalar, step.moved if step.has(Trait.SELECT) else [])
-    return step.has(Trait.PRODUCT) or any(fill == 0 for fill in fills)
+    return step.has(Trait.PRODUCT) or any(fill in (0, -np.inf) for fill in fills)
 
 
-def _is_fill(value: Value) -> bool:
-    return is_uniform(value) and known_scalar(value) != 0
+def _is_fill(value: Value, branches: list[Value]) -> bool:
+    """Whether it is one number, each row's extreme, or that or the other branch less a number."""
+    root = laid_out_from(value)[0]
+    terms = step.inputs if (step := root.made_by(Trait.ADD)) else [root]
+    rest = [laid_out_from(term)[0] for term in terms if not is_uniform(term)]
+    if len(rest) != 1:
+        return not rest and known_scalar(value) != 0
+    is_shifted = len(terms) == 2 and any(map(rest[0].equals, branches))
+    return is_shifted or (bool(rest[0].made_by(Trait.EXTREME)) and rest[0].size < value.size)
 
 
 def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
@@ -66,26 +94,46 @@ def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
     def parts(step: Step) -> list[Value]:
         if step.rule.write:
             return [step.inputs[0], Windows.of(step).updates]
-        is_simple = step.rule.is_elementwise or step.has(Trait.SUM, Trait.CUMSUM, Trait.EXTREME)
+        if step.has(Trait.CLIP):  # The `or` of flags and a padding mask that is given as floats.
+            return [value for value in step.inputs if value in flow.varied]
+        traits = Trait.SUM, Trait.CUMSUM, Trait.EXTREME, Trait.DOT
+        is_simple = step.rule.is_elementwise or step.has(*traits)
         return step.moved if step.indices else step.inputs if is_simple or step.moved else []
 
     def later(value: Value) -> list[Value]:
         return [v for user in program.users[value] if parts(user) for v in user.outputs]
 
     starts = (
-        s.outputs[0] for s in program.steps if s.outputs and (s.rule.write or s.outputs[0].is_bool)
+        s.outputs[0] for s in program.steps if s.outputs and (s.rule.write or _marks_flags(s))
     )
     found = closure((value for value in starts if value in flow.varied), later)
     flags = {value for value in found if not flow.trains[value]}
-    is_number = functools.cache(lambda value: value.is_bool or known_scalar(value) is not None)
+    is_number = functools.cache(_is_number)
     # A carry is taken for flags until one of its parts turns out to be something else.
     pending = [value for value in found if value in flags]
     for value in pending:
-        made_from = parts(value.source) if value.source and not value.is_bool else []
+        made_from = parts(value.source) if value.source and not _marks_flags(value.source) else []
         if value in flags and not all(part in flags or is_number(part) for part in made_from):
             flags.remove(value)
             pending += later(value)
     return flags
+
+
+def _marks_flags(step: Step) -> bool:
+    """Whether it returns booleans, or is `(1 - keep) * size`, whatever `keep` was made from."""
+    if not step.has(Trait.PRODUCT) or not any(map(is_uniform, step.inputs)):
+        return step.outputs[0].is_bool
+    sums = (laid_out_from(value)[0].made_by(Trait.ADD) for value in step.inputs)
+    return any(s and s.rule.signs == (1, -1) and 1 in map(known_scalar, s.inputs) for s in sums)
+
+
+def _is_number(value: Value) -> bool:
+    """Whether it holds flags, or is known to hold one number beside zeros."""
+    contents = None if value.is_bool else known(value)
+    if contents is None:
+        return value.is_bool
+    filled = contents[contents != 0]
+    return bool(np.all(filled == filled[:1]))
 
 
 def _is_plain(flags: Value) -> bool:
@@ -116,12 +164,19 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
                 continue  # The score of an entry that was chosen.
             elif user.has(Trait.ADD, Trait.CAST, Trait.CLIP) or user.moved or user.rule.write:
                 pending += (output for output in user.outputs if output not in pending)
-            elif user.has(Trait.PRODUCT, Trait.QUOTIENT) and others and is_uniform(others[0]):
+            elif user.has(Trait.PRODUCT) and any(map(is_softmax, others)):
+                continue  # A dropped entry has no weight, as in an entropy.
+            elif user.has(Trait.PRODUCT, Trait.QUOTIENT) and any(map(_is_temperature, others)):
                 is_scaled = True
                 pending += (output for output in user.outputs if output not in pending)
             else:
                 return False
     return competes and is_scaled
+
+
+def _is_temperature(value: Value) -> bool:
+    """Whether it is one number, or one for each row."""
+    return is_uniform(value) or not varies(value, len(value.shape) - 1)
 
 
 def _normalises(program: Program, step: Step) -> bool:

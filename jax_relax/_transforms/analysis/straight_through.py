@@ -23,7 +23,11 @@ def find_straight_through(program: Program, flow: Dataflow) -> Iterator[Edge]:
             continue
         # The smallest sum alone: a term of the loss that is added later is no part of it.
         for total in closure(stop.outputs, sums, limit=8)[1:]:
-            if hard := _beside_a_pair(_terms(total), stop):
+            if (hard := _beside_a_pair(_terms(total), stop)) is None:
+                continue
+            if flow.varied.isdisjoint(value for value, _ in hard):
+                hard = list(_beside_a_constant(program, total, is_zero=not hard))
+            if hard:
                 origins = flow.gradients.upstream(stop.inputs) & flow.varied
                 yield from (
                     e for e in hard if not origins.isdisjoint(flow.unstopped.upstream(e[:1]))
@@ -43,11 +47,11 @@ def _terms(total: Value, sign: int = 1, depth: int = 3) -> list[Term]:
     return terms
 
 
-def _beside_a_pair(terms: list[Term], stop: Step) -> list[Edge]:
+def _beside_a_pair(terms: list[Term], stop: Step) -> list[Edge] | None:
     """The other terms, if some cancel against the stopped one."""
     signs = [sign for sign, (value, _) in terms if laid_out_from(value)[0].source is stop]
     if len(signs) != 1:
-        return []
+        return None
     others = [term for term in terms if laid_out_from(term[1][0])[0].source is not stop]
     # The soft value may be a sum itself, and then shows here as its own terms.
     soft = laid_out_from(stop.inputs[0])[0]
@@ -59,4 +63,13 @@ def _beside_a_pair(terms: list[Term], stop: Step) -> list[Edge]:
                 left.remove(match)
         if len(left) == len(others) - len(parts):
             return [edge for _, edge in left]
-    return []
+    return None
+
+
+def _beside_a_constant(program: Program, value: Value, is_zero: bool) -> Iterator[Edge]:
+    """For `hard + slope * (x - stop_gradient(x))` and `hard * (1 + p - stop_gradient(p))`."""
+    for user in program.users[value]:
+        if user.has(Trait.PRODUCT) or (is_zero and user.has(Trait.ADD)):
+            yield from ((other, user.outputs[0]) for other in user.inputs if other is not value)
+        if user.has(Trait.RELAYOUT) or (is_zero and user.has(Trait.PRODUCT, Trait.QUOTIENT)):
+            yield from _beside_a_constant(program, user.outputs[0], is_zero)

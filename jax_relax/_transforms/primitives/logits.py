@@ -22,7 +22,7 @@ class Logits(NamedTuple):
 
 def logits_of(scores: Value, user: Step) -> Logits:
     """What a choice among `scores` is relaxed by. Unless they are probabilities, it is they."""
-    return before_sigmoid(scores, user) or Logits(scores, *[log] * _is_softmax(scores))
+    return before_sigmoid(scores, user) or Logits(scores, *[log] * is_softmax(scores))
 
 
 def before_sigmoid(value: Value, user: Step) -> Logits | None:
@@ -50,7 +50,7 @@ def logit(p: Array) -> Array:
     return jnp.where(inside, jax.scipy.special.logit(jnp.where(inside, p, 0.5)), outside)
 
 
-def _is_softmax(value: Value, depth: int = 10) -> bool:
+def is_softmax(value: Value, depth: int = 10) -> bool:
     """Whether each entry comes from a softmax, or is a masked one's zero."""
     step = value.defined.source
     if step is None or not depth or not value.is_inexact:
@@ -63,7 +63,7 @@ def _is_softmax(value: Value, depth: int = 10) -> bool:
         return bool(total and powers.made_by(Trait.EXP) and powers in _unmasked(total.inputs[0]))
     parts = step.inputs if step.has(Trait.CAST) else step.moved
     parts = [part for part in parts if constants.known_scalar(part) != 0]
-    return bool(parts) and all(_is_softmax(part, depth - 1) for part in parts)
+    return bool(parts) and all(is_softmax(part, depth - 1) for part in parts)
 
 
 def _unmasked(value: Value) -> list[Value]:

@@ -174,7 +174,8 @@ RULES: dict[str, Rule] = {
     "cumsum": _rule(axes.across, T.CUMSUM, T.LINEAR, params="axis"),
     "cumprod": _rule(axes.across, T.KEEPS_FLAGS, T.LINEAR, params="axis"),
     **_each("cummax cummin", _rule(axes.across, params="axis", **_AS_IT_IS)),
-    "cumlogsumexp": _rule(axes.across, params="axis"),
+    "cumlogsumexp": _rule(axes.across, T.COMPETITION, params="axis"),
+    **_each("reduce_window_max reduce_window_min", _rule(None, T.COMPETITION)),
     "dot_general": _rule(
         None, T.DOT, T.MIXES, T.LINEAR, params="dimension_numbers precision", on_floats=floats.dot
     ),
@@ -220,8 +221,8 @@ RULES: dict[str, Rule] = {
     "scatter-add": _scatter(jnp.add, T.LINEAR, on_floats=floats.scatter_add),
     "scatter-sub": _scatter(jnp.subtract),
     "scatter-mul": _scatter(jnp.multiply),
-    "scatter-min": _scatter(jnp.minimum),
-    "scatter-max": _scatter(jnp.maximum),
+    "scatter-min": _scatter(jnp.minimum, T.COMPETITION),
+    "scatter-max": _scatter(jnp.maximum, T.COMPETITION),
     **_each("swap addupdate", _rule(None, T.REF_WRITE)),
     # Sources.
     "iota": _rule(None, T.RANGE, params="dimension"),
@@ -232,7 +233,7 @@ RULES: dict[str, Rule] = {
     ),
     # These are continuous in their floats, and an index is not followed through them.
     **_each(
-        """reduce reduce_window reduce_window_sum reduce_window_max reduce_window_min polynomial
+        """reduce reduce_window reduce_window_sum polynomial
         select_and_gather_add select_and_scatter select_and_scatter_add random_gamma_grad
         random_seed random_split random_fold_in random_clone random_wrap random_unwrap threefry2x32
         threefry4x32 philox2x32 philox4x32 iota_2x32_shape to_edtype from_edtype
