@@ -56,6 +56,13 @@ ROWS = {
     "sorted scores": (lambda s: s[s.argsort()] @ T, [5, -2, 1]),
     "the best log-probability": (lambda s: log_softmax(s)[s.argmax()], best(S) - softmax(S)),
     "after a softmax": (lambda s: T[softmax(s).argmax()], STEERED),
+    "after a negated softmax": (lambda s: T[jnp.argmin(-softmax(s))], STEERED),
+    "after a mean of softmaxes": (
+        lambda s: T[softmax(jnp.stack([s, s])).mean(0).argmax()],
+        STEERED,
+    ),
+    "after a masked softmax": (lambda s: T[(softmax(s) * (T < 5)).argmax()], MASKED),
+    "after a filled softmax": (lambda s: T[jnp.where(T < 5, softmax(s), -1).argmax()], MASKED),
     "after a sigmoid": (lambda s: T @ (sigmoid(s) > 0.5), T * sigmoid(S) * sigmoid(-S)),
     "weight decay": (
         lambda s: jnp.where(s.argmax() == 0, 2, 0) + 1e-6 * s @ s,

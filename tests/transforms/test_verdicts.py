@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import lax
 from jax.nn import log_softmax, one_hot, sigmoid, softmax
+from jax.scipy import special
 from jax.scipy.ndimage import map_coordinates
 from oracles import normal
 
@@ -81,6 +82,7 @@ CONTINUOUS = {
     "a branch": lambda x, u: lax.cond(
         x[0, 0] > 0, lambda a: a * u, lambda a: jnp.sin(a) * u, x[0, 0]
     ),
+    "special functions": lambda x, u: special.ndtri(sigmoid(x)) + special.gamma(jnp.exp(u)),
     "a series": sinc,
     "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
     "a guarded division": lambda x, u: jnp.where(abs(x) > 1e-8, u / x, 0),
@@ -168,6 +170,7 @@ JUMPS = {
     "a one-hot beside scores": lambda x, u: softmax(u + one_hot(best(x), N)),
     "a row of biases": lambda x, u: softmax(u + 0.5 * jnp.outer(T, T)[best(x)]),
     "two heads": lambda x, u: softmax(jnp.where(x > 0, u + 1, u[::-1])),
+    "a mean rate": lambda x, u: jnp.exp(u - 3 * (x > 0)).mean(),
     "a rate": lambda x, u: jnp.exp(u - 3 * (x > 0)),
     "a fill that is summed too": lambda x, u: (lambda m: m.max() + m.sum())(
         jnp.where(x > 0, u, -9)
@@ -225,6 +228,9 @@ MASKS = {f"{name}, {size}": f for size in (5, 1e9) for name, f in masks(size).it
     "softmax's own": lambda x, u: softmax(u, where=x > 0),
     "log_softmax's own": lambda x, u: log_softmax(u, where=x > 0),
     "logsumexp's own": lambda x, u: jax.nn.logsumexp(u, -1, where=x > 0),
+    "by hand, in half precision": lambda x, u: (lambda w: w / w.sum())(
+        jnp.exp(jnp.where(x > 0, u, -99).astype(jnp.bfloat16))
+    ),
     "ours": lambda x, u: rx.sparsemax(x - 1e4 * one_hot(best(x), N)),
     "in a scan": visit,
     "top-k filtering": top_k_filter,

@@ -16,7 +16,7 @@ from jax_relax._transforms.analysis.masks import find_masks
 from jax_relax._transforms.analysis.own_scores import find_own_scores
 from jax_relax._transforms.analysis.policy_gradients import PolicyGradients
 from jax_relax._transforms.analysis.straight_through import find_straight_through
-from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph import jaxprs, places
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.primitives.discrete import OPS, Discrete
@@ -120,6 +120,9 @@ class Analysis(Dataflow):
     def _continuity(self, step: Step) -> Continuity:
         """That of a threshold's uses."""
         discrete, results = self.describe(step), self.results(step)
+        files = (jaxprs.file_of(call.params["jaxpr"]) for call in step.ancestors() if call.helper)
+        if step.place.is_special or any(map(places.is_special, files)):
+            return Continuity.SHOWN
         if discrete.is_choice or discrete.scores:
             return Continuity.NONE
         is_nan_test = step.has(Trait.EQUALITY) and step.inputs[0] is step.inputs[1]

@@ -183,10 +183,14 @@ def _normalises(program: Program, step: Step) -> bool:
     """For a softmax or logsumexp that has a rule of its own, or is written without a maximum."""
     if step.has(Trait.CUSTOM_RULE):
         return holds(step, Trait.COMPETITION)
-    users = program.users[step.outputs[0]] if step.has(Trait.EXP) else []
-    later = (each for user in users for each in [user, *program.users[user.outputs[0]]])
-    is_summed = any(user.has(Trait.SUM) for user in users)
-    return is_summed and any(user.has(Trait.QUOTIENT, Trait.LOG) for user in later)
+
+    def uses(earlier: Step, trait: Trait) -> list[Step]:
+        users = program.users[earlier.outputs[0]]
+        relaid = (each for user in users if user.has(Trait.RELAYOUT) for each in uses(user, trait))
+        return [*(user for user in users if user.has(trait)), *relaid]
+
+    sums = uses(step, Trait.SUM) if step.has(Trait.EXP) else []
+    return any(uses(step, Trait.QUOTIENT) or uses(total, Trait.LOG) for total in sums)
 
 
 def _is_extreme(value: Value, scores: Value) -> bool:

@@ -12,6 +12,7 @@ import jax
 
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
+_SPECIAL = ("scipy/special.py", "scipy/linalg.py", "scipy/betaln.py")
 _PYTHON = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
 _RECORDER = str(Path(__file__).with_name("jaxprs.py"))
 _TRACER = str(Path(__file__).parents[1] / "tracing" / "call.py")
@@ -26,12 +27,14 @@ class Place:
         line: Counted from 1.
         sampler: The function of `jax.random` that the line called, if any.
         ours: Whether the operation happens inside a function of this library.
+        is_special: Whether it is inside a special or matrix function, whose cases join up.
     """
 
     file: str
     line: int
     sampler: str | None
     ours: bool
+    is_special: bool
 
     @classmethod
     def of(cls, traceback: Any) -> Self:
@@ -48,6 +51,7 @@ class Place:
             user.line_num if user else 0,
             samplers[-1] if samplers else None,
             any(frame.file_name.startswith(_OURS) for frame in called),
+            any(is_special(frame.file_name) for frame in called),
         )
 
     @property
@@ -67,6 +71,11 @@ class Place:
 def is_framework(file: str) -> bool:
     """Whether a file belongs to JAX or to this library."""
     return file.startswith((_JAX, _OURS))
+
+
+def is_special(file: str) -> bool:
+    """Whether a file holds JAX's special or matrix functions."""
+    return file.startswith(_JAX) and file.replace(os.sep, "/").endswith(_SPECIAL)
 
 
 def _is_installed(file: str) -> bool:

@@ -26,6 +26,11 @@ class Value:
     source: "Step | None" = None
     constant: Any = None
 
+    def __post_init__(self) -> None:
+        # The longest chain of steps behind it. It tells the turns of an unrolled loop apart.
+        operands = self.source.inputs if self.source and not self.source.has(Trait.LINK) else []
+        self.height: int = max((operand.height + 1 for operand in operands), default=0)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
@@ -63,6 +68,8 @@ class Value:
         a, b = self.source, other.source
         if self is other or (a and a.rule) is not (b and b.rule) or self.shape != other.shape:
             return self is other
+        if self.height != other.height:
+            return False
         if a is None or b is None:
             constants = self.constant, other.constant
             is_known = not any(isinstance(x, jax.core.Tracer | None) for x in constants)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_relax._transforms.graph import constants, jaxprs
@@ -22,6 +23,9 @@ class Logits(NamedTuple):
 
 def logits_of(scores: Value, user: Step) -> Logits:
     """What a choice among `scores` is relaxed by. Unless they are probabilities, it is they."""
+    negation = scores.made_by(Trait.ADD)
+    if negation and negation.rule.signs == (-1,) and is_softmax(negation.inputs[0]):
+        return Logits(scores, lambda x: -log(-x))
     return before_sigmoid(scores, user) or Logits(scores, *[log] * is_softmax(scores))
 
 
@@ -51,7 +55,7 @@ def logit(p: Array) -> Array:
 
 
 def is_softmax(value: Value, depth: int = 10) -> bool:
-    """Whether each entry comes from a softmax, or is a masked one's zero."""
+    """Whether each entry comes from a softmax, perhaps masked, averaged or normalised again."""
     step = value.defined.source
     if step is None or not depth or not value.is_inexact:
         return False
@@ -60,10 +64,22 @@ def is_softmax(value: Value, depth: int = 10) -> bool:
     if step.has(Trait.QUOTIENT):
         powers, divisor = step.inputs
         total = laid_out_from(divisor)[0].made_by(Trait.SUM)
-        return bool(total and powers.made_by(Trait.EXP) and powers in _unmasked(total.inputs[0]))
-    parts = step.inputs if step.has(Trait.CAST) else step.moved
-    parts = [part for part in parts if constants.known_scalar(part) != 0]
+        if total and powers.made_by(Trait.EXP):
+            return powers in _unmasked(total.inputs[0])
+    if step.has(Trait.PRODUCT, Trait.QUOTIENT):
+        parts = [part for part in step.inputs if not _is_weight(part)]
+    else:
+        parts = step.inputs if step.has(Trait.CAST, Trait.SUM) else step.moved
+        parts = [p for p in parts if (fill := constants.known_scalar(p)) is None or fill > 0]
     return bool(parts) and all(is_softmax(part, depth - 1) for part in parts)
+
+
+def _is_weight(value: Value) -> bool:
+    """Whether it is made of flags, or is one positive number."""
+    if step := value.made_by(Trait.RELAYOUT):
+        return _is_weight(step.inputs[0])
+    number = constants.known_scalar(value)
+    return value.is_bool or bool(number is not None and np.real(number) > 0)
 
 
 def _unmasked(value: Value) -> list[Value]:
