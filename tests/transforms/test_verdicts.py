@@ -170,6 +170,8 @@ JUMPS = {
     "a one-hot beside scores": lambda x, u: softmax(u + one_hot(best(x), N)),
     "a row of biases": lambda x, u: softmax(u + 0.5 * jnp.outer(T, T)[best(x)]),
     "two heads": lambda x, u: softmax(jnp.where(x > 0, u + 1, u[::-1])),
+    "a terminal state": lambda x, u: jnp.where(x[:, :1] > 0, -1, u).max(-1),
+    "a reward for a row": lambda x, u: (u + 10 * (x[:, :1] > 0)).max(-1),
     "a mean rate": lambda x, u: jnp.exp(u - 3 * (x > 0)).mean(),
     "a rate": lambda x, u: jnp.exp(u - 3 * (x > 0)),
     "a fill that is summed too": lambda x, u: (lambda m: m.max() + m.sum())(
@@ -206,6 +208,8 @@ def masks(size):
         "set": lambda x, u: softmax(x[0].at[best(x[0])].set(-size)),
         "add": lambda x, u: jnp.sort(x.at[jnp.arange(3), best(x)].add(size)),
         "a learned size": lambda x, u: softmax(x - size * u[0, 0] * flags(x)),
+        "whole rows": lambda x, u: softmax((u - size * (x[:, :1] > 0)).max(-1)),
+        "whole rows of a softmax": lambda x, u: softmax(u - size * (x[:, :1] > 0)),
         "zeroed first": lambda x, u: (lambda m: softmax(u * (1 - m) - size * m))(flags(x)),
         "a shifted branch": lambda x, u: softmax(jnp.where(x > 0, u, u - size)),
         "below the row": lambda x, u: softmax(jnp.where(x > 0, u, u.min(-1)[:, None] - size)),

@@ -124,7 +124,9 @@ def _marks_flags(step: Step) -> bool:
     if not step.has(Trait.PRODUCT) or not any(map(is_uniform, step.inputs)):
         return step.outputs[0].is_bool
     sums = (laid_out_from(value)[0].made_by(Trait.ADD) for value in step.inputs)
-    return any(s and s.rule.signs == (1, -1) and 1 in map(known_scalar, s.inputs) for s in sums)
+    return any(
+        known_scalar(v) == 1 for s in sums if s and s.rule.signs == (1, -1) for v in s.inputs
+    )
 
 
 def _is_number(value: Value) -> bool:
@@ -153,7 +155,9 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
             others = [other for other in user.inputs if other is not value]
             if flow.group_of(user.outputs) != group:
                 continue
-            if user.has(Trait.COMPETITION) or _normalises(program, user):
+            if value is scores and _treats_rows_alike(flow, scores, user):
+                pending += user.outputs
+            elif user.has(Trait.COMPETITION) or _normalises(program, user):
                 competes = True
             elif user.has(Trait.STOP_GRADIENT, Trait.CHECK, Trait.EXP):
                 continue
@@ -172,6 +176,14 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
             else:
                 return False
     return competes and is_scaled
+
+
+def _treats_rows_alike(flow: Dataflow, scores: Value, user: Step) -> bool:
+    """Whether the user is a maximum in which all entries have the same flag, so none is dropped."""
+    if not (user.has(Trait.EXTREME) and scores.source and scores.source.rule.is_elementwise):
+        return False
+    flags = [v for v in scores.source.inputs if v in flow.varied and not flow.trains[v]]
+    return not any(varies(value, axis) for value in flags for axis in user.params["axes"])
 
 
 def _is_temperature(value: Value) -> bool:
