@@ -82,7 +82,7 @@ CONTINUOUS = {
     "a branch": lambda x, u: lax.cond(
         x[0, 0] > 0, lambda a: a * u, lambda a: jnp.sin(a) * u, x[0, 0]
     ),
-    "special functions": lambda x, u: special.ndtri(sigmoid(x)) + special.gamma(jnp.exp(u)),
+    "special functions": lambda x, u: special.betaln(x**2, u**2) + special.gamma(jnp.exp(u)),
     "a series": sinc,
     "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
     "a guarded division": lambda x, u: jnp.where(abs(x) > 1e-8, u / x, 0),
