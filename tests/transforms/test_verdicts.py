@@ -83,6 +83,9 @@ CONTINUOUS = {
         x[0, 0] > 0, lambda a: a * u, lambda a: jnp.sin(a) * u, x[0, 0]
     ),
     "special functions": lambda x, u: special.betaln(x**2, u**2) + special.gamma(jnp.exp(u)),
+    "select": lambda x, u: jnp.select([x < 0, x < 1], [0 * x, x**2], 2 * x - 1),
+    "piecewise": lambda x, u: jnp.piecewise(x, [x < 0], [jnp.sin, jnp.tanh]),
+    "elu by hand": lambda x, u: jnp.where(x > 0, x, u * jnp.expm1(jnp.where(x > 0, 0, x))),
     "a series": sinc,
     "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
     "a guarded division": lambda x, u: jnp.where(abs(x) > 1e-8, u / x, 0),
@@ -126,6 +129,22 @@ def soft_reset(x, u):
     return lax.scan(step, jnp.zeros(N), x)[1].max(0)
 
 
+def until_the_end_token(x, u):
+    def step(alive, scores):
+        token = jax.random.categorical(KEY, scores)
+        terms = alive * T[token], alive * log_softmax(scores)[token]
+        return alive * (token != 0), terms
+
+    rewards, logs = lax.scan(step, 1.0, x)[1]
+    return rewards - 0.01 * logs
+
+
+def masked_bonus(x, u):
+    tokens = jax.random.categorical(KEY, x)
+    logs, alive = rows(log_softmax(x), tokens[:, None])[:, 0], jnp.cumprod(tokens != 0)
+    return jnp.sum(alive * T[tokens]) - jnp.sum(0.01 * alive * logs)
+
+
 def renormalised(x, u):
     gates = jnp.where(softmax(x) > 0.1, softmax(x), 0)
     return gates / gates.sum(-1, keepdims=True)
@@ -153,6 +172,8 @@ JUMPS = {
     "a normalised mask": lambda x, u: (x > 0) / (x > 0).sum(),
     "renormalised gates": renormalised,
     "a ReLU whose flag is used": lambda x, u: (lambda flag: x * flag + u * flag)(x > 0),
+    "a bonus until the end token": until_the_end_token,
+    "a masked bonus": masked_bonus,
     "a reset": spikes,
     "a reset by subtraction": soft_reset,
     "an absmax grid": lambda x, u: jnp.round(x / x.max()) * x.max(),
@@ -262,6 +283,10 @@ HAS_GRADIENT = {
     "a slope": lambda x, u: (x > 0) + (x - sg(x)) * (abs(x) < 1) / 2,
     "a factor": lambda x, u: (lambda p: one_hot(best(x), N) * (1 + p - sg(p)))(softmax(x)),
     "a greedy baseline": greedy_baseline,
+    "a reward of 0 or 1": lambda x, u: (lambda a: (a == 1) * log_softmax(x[0])[a])(draw(x[0])),
+    "a masked policy gradient": lambda x, u: (
+        lambda a: (a != 0) * log_softmax(x[0])[a] * T[a] + (a != 0) * u[0][a]
+    )(draw(x[0])),
 }
 
 CASES = {"continuous": CONTINUOUS, "jumps": JUMPS, "masks": MASKS, "has a gradient": HAS_GRADIENT}

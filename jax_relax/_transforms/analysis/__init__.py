@@ -126,12 +126,8 @@ class Analysis(Dataflow):
         if discrete.is_choice or discrete.scores:
             return Continuity.NONE
         is_nan_test = step.has(Trait.EQUALITY) and step.inputs[0] is step.inputs[1]
-        if (
-            is_nan_test
-            or step.has(Trait.CHECK)
-            or step.place.sampler
-            or jaxprs.INTERP in step.helpers
-        ):
+        is_known = step.place.sampler or not step.helpers.isdisjoint(jaxprs.CONTINUOUS)
+        if is_nan_test or step.has(Trait.CHECK) or is_known:
             return Continuity.SHOWN
         group = self.group_of(results)
 

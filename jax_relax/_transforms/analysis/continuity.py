@@ -138,7 +138,9 @@ class _Walk:
         if sides is Sides.NOT_FINITE or (sides is Sides.UNKNOWN and (selects or is_offset)):
             self.found = Continuity.LIKELY
             return _Role.OFFSET if is_offset else None
-        is_kept = step.has(Trait.LOGIC, Trait.CAST, Trait.ADD) or (step.moved and not step.indices)
+        # `jnp.select` and `jnp.piecewise` find the first or last flag that is set.
+        logic = Trait.LOGIC, Trait.CAST, Trait.ADD, Trait.CLIP, Trait.CUMSUM, Trait.COMPETITION
+        is_kept = step.has(*logic) or (step.moved and not step.indices)
         is_flag = flips == [_Role.FLAG] * len(flips) and is_kept and not step.has(Trait.SELECT)
         return _Role.FLAG if is_flag else _Role.CHANGED
 

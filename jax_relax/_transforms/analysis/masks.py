@@ -21,7 +21,7 @@ from jax_relax._transforms.tracing.unfold import holds
 
 def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
     """The edges by which such flags, or the index of a write, meet the scores."""
-    flags, masked = _made_of_flags(program, flow), dict[Value, Value]()
+    flags, masked = made_of_flags(program, flow), dict[Value, Value]()
     zeroed = dict[Value, Edge]()
     for step in program.steps:
         maskers = step.indices if step.rule.write else [v for v in step.inputs if v in flags]
@@ -88,7 +88,7 @@ def _is_fill(value: Value, branches: list[Value]) -> bool:
     return is_shifted or (bool(rest[0].made_by(Trait.EXTREME)) and rest[0].size < value.size)
 
 
-def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
+def made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
     """The values that are made from flags, places and known numbers, and from nothing else."""
 
     def parts(step: Step) -> list[Value]:
@@ -96,7 +96,7 @@ def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
             return [step.inputs[0], Windows.of(step).updates]
         if step.has(Trait.CLIP):  # The `or` of flags and a padding mask that is given as floats.
             return [value for value in step.inputs if value in flow.varied]
-        traits = Trait.SUM, Trait.CUMSUM, Trait.EXTREME, Trait.DOT
+        traits = Trait.SUM, Trait.CUMSUM, Trait.EXTREME, Trait.DOT, Trait.KEEPS_FLAGS
         is_simple = step.rule.is_elementwise or step.has(*traits)
         return step.moved if step.indices else step.inputs if is_simple or step.moved else []
 

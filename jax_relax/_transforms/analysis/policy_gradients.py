@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator
 
 from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
+from jax_relax._transforms.analysis.masks import made_of_flags
 from jax_relax._transforms.analysis.samples import is_sample
 from jax_relax._transforms.graph.constants import is_uniform
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
@@ -45,9 +46,28 @@ class PolicyGradients:
         self.depends = flow.influence.spread(step.outputs[-1:] for step in steps) if steps else {}
         for number, step in enumerate(steps):
             weights = _Search(self, step, 1 << number).weights()
-            if any(self.depends[weight] >> number & 1 for weight, _ in weights):
+            rewards = (weight for weight, _ in weights if self.depends[weight] >> number & 1)
+            if not all(self._is_padding(weight, weights) for weight in rewards):
                 self.samples.add(step)
                 self.weights |= weights
+
+    def _is_padding(self, weight: Value, weights: set[Edge]) -> bool:
+        """Whether it is flags that mask the reward too, as after an end token, and so no reward."""
+
+        def related(value: Value) -> set[Value]:
+            later = (output for user in self.program.users[value] for output in user.outputs)
+            return self._flags & {*later, *(value.source.inputs if value.source else [])}
+
+        family = closure(self._flags & {weight}, related, limit=32)
+        users = (user for value in family for user in self.program.users[value])
+        masked = {user.outputs[0] for user in users if user.has(Trait.PRODUCT, Trait.SELECT)}
+        masked -= self._flags | {product for _, product in weights}
+        group = self.flow.group_of([weight])
+        return any(v.is_inexact and self.flow.group_of([v]) == group for v in masked)
+
+    @functools.cached_property
+    def _flags(self) -> set[Value]:
+        return made_of_flags(self.program, self.flow)
 
     @functools.cached_property
     def logs(self) -> set[Value]:
