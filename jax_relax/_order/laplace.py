@@ -17,8 +17,8 @@ REACH = 1000.0
 _LONGEST_BLOCK = 128
 
 
-class Line(NamedTuple):
-    """Items as points on a line, in ascending order along the last axis.
+class Points(NamedTuple):
+    """The items' scores as points, in ascending order along the last axis.
 
     Attributes:
         positions: Half the scores, which leaves the ends of the float range for the infinities.
@@ -47,9 +47,9 @@ class Line(NamedTuple):
         return jnp.where(near, jnp.where(near, steps, 0) * self.rate, REACH)
 
 
-def known_length(line: Line) -> int:
+def known_length(points: Points) -> int:
     """The number of items, which decides how the sums are split into blocks."""
-    length = line.positions.shape[-1]
+    length = points.positions.shape[-1]
     if not isinstance(length, int):
         raise ValueError(
             f"A soft order needs a known number of items, got the symbolic size {length}. Pad to a "
@@ -58,7 +58,7 @@ def known_length(line: Line) -> int:
     return length
 
 
-def sums_on_each_side(line: Line, values: Array) -> tuple[Array, Array]:
+def sums_on_each_side(points: Points, values: Array) -> tuple[Array, Array]:
     """For each item, the sum over the items before it, and that over the items after it.
 
     `values` is `[C, ..., N]`. The derivatives take each sign from the order, so they are right at
@@ -68,23 +68,23 @@ def sums_on_each_side(line: Line, values: Array) -> tuple[Array, Array]:
     def both_ways(x: Array, sign: int) -> Array:
         return jnp.stack([x, sign * jnp.flip(x, -1)])
 
-    known_length(line)
-    residues = None if line.residues is None else both_ways(line.residues[None], -1)
-    line = Line(both_ways(line.positions[None], -1), residues, line.rate[None, None])
-    line = jax.tree.map(lambda x: x.astype(values.dtype), line)
-    before, after = rules.protected(_sums_before)(line, both_ways(values, 1))
+    known_length(points)
+    residues = None if points.residues is None else both_ways(points.residues[None], -1)
+    points = Points(both_ways(points.positions[None], -1), residues, points.rate[None, None])
+    points = jax.tree.map(lambda x: x.astype(values.dtype), points)
+    before, after = rules.protected(_sums_before)(points, both_ways(values, 1))
     return before, jnp.flip(after, -1)
 
 
 def _tangent(sums: Array, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Array:
     """Stated by position. By way of the gaps, each item's gradient would be a small difference."""
-    (line, values), (d_line, d_values) = args, tangents
-    gaps, moved = line.gaps, d_line.positions * line.rate
-    cooled = -sums * gaps * (d_line.rate / line.rate)
+    (points, values), (d_points, d_values) = args, tangents
+    gaps, moved = points.gaps, d_points.positions * points.rate
+    cooled = -sums * gaps * (d_points.rate / points.rate)
     return _exclusive(gaps, d_values + values * moved + cooled) + cooled - sums * moved
 
 
-_sums_before = rules.with_tangent(lambda line, values: _exclusive(line.gaps, values), _tangent)
+_sums_before = rules.with_tangent(lambda points, values: _exclusive(points.gaps, values), _tangent)
 
 
 def _exclusive(gaps: Array, values: Array) -> Array:

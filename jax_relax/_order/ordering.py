@@ -16,7 +16,7 @@ from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Auto, for_order
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.protocol import Method
-from jax_relax._order.laplace import Line
+from jax_relax._order.laplace import Points
 from jax_relax._selection import hooks
 from jax_relax._selection.choice import Outcome
 from jax_relax._selection.options import Options
@@ -30,7 +30,7 @@ class Ordering:
     Attributes:
         method: The one that gives the weights, once any noise is added.
         items: The items as points, still in the caller's order.
-        line: The same points, by slot.
+        points: The same, by slot.
         order: The item in each slot. Masked items come last.
         count: `[..., 1]`, the number of unmasked items.
         temperature: `[..., 1]`, NaN in the rows that are invalid.
@@ -38,8 +38,8 @@ class Ordering:
     """
 
     method: Method
-    items: Line
-    line: Line
+    items: Points
+    points: Points
     order: Array
     count: Array
     temperature: Array
@@ -84,13 +84,15 @@ class Ordering:
 
         end = jnp.finfo(x.dtype).max
         positions = jnp.where(jnp.isinf(x), jnp.where(x > 0, end, -end), x / 2)
-        items = Line(positions, None if residues is None else residues / 2, 2 / temperature)
-        line = points_at(items, order)
+        items = Points(positions, None if residues is None else residues / 2, 2 / temperature)
+        points = points_at(items, order)
         if is_auto:
             rule = functools.partial(for_order, hold_pairs=hold_pairs)
-            temperature *= options.fitted(rule, 2 * line.steps, 2 * sign * line.positions, count)
-            items, line = (points._replace(rate=2 / temperature) for points in (items, line))
-        return cls(method._after_noise(), items, line, order, count, temperature, options)
+            temperature *= options.fitted(
+                rule, 2 * points.steps, 2 * sign * points.positions, count
+            )
+            items, points = (each._replace(rate=2 / temperature) for each in (items, points))
+        return cls(method._after_noise(), items, points, order, count, temperature, options)
 
     @property
     def slots(self) -> Array:
@@ -119,10 +121,10 @@ def at(x: Array, index: Array) -> Array:
     return jnp.take_along_axis(x, index, axis=-1, mode="clip")
 
 
-def points_at(points: Line, items: Array) -> Line:
+def points_at(points: Points, items: Array) -> Points:
     """The points of these items."""
     positions, residues, rate = points
-    return Line(at(positions, items), None if residues is None else at(residues, items), rate)
+    return Points(at(positions, items), None if residues is None else at(residues, items), rate)
 
 
 def items_last(x: Array, options: Options) -> tuple[Array, Options]:

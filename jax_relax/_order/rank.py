@@ -12,7 +12,7 @@ from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
-from jax_relax._order.laplace import Line, sums_on_each_side
+from jax_relax._order.laplace import Points, sums_on_each_side
 from jax_relax._order.ordering import Ordering, at, items_back, items_last
 from jax_relax._selection.options import Options, logits_spec
 
@@ -78,19 +78,19 @@ def _rank(scores: Array, options: Options, *, descending: bool) -> Array:
         rule = rules.register_hard(_hard_ranks, _soft_ranks, forward_mode=options.forward_mode)
     else:
         rule = rules.register(_soft_ranks, forward_mode=options.forward_mode)
-    by_slot = rule(ordering.line, ordering.count)
+    by_slot = rule(ordering.points, ordering.count)
     return items_back(at(by_slot, ordering.slot_of_items()), options.axes).astype(
         working_dtype(scores.dtype)
     )
 
 
-def _hard_ranks(line: Line, count: Array) -> Array:
-    ranks = jnp.minimum(class_ids(line.positions), count).astype(line.rate.dtype)
-    return ranks + nan_where(~is_positive(line.rate), ranks.dtype)
+def _hard_ranks(points: Points, count: Array) -> Array:
+    ranks = jnp.minimum(class_ids(points.positions), count).astype(points.rate.dtype)
+    return ranks + nan_where(~is_positive(points.rate), ranks.dtype)
 
 
-def _soft_ranks(line: Line, count: Array) -> Array:
-    live = class_ids(line.positions) < count
-    mass = jnp.broadcast_to(live, line.positions.shape).astype(line.rate.dtype)
-    before, after = sums_on_each_side(line, mass[None])
-    return _hard_ranks(line, count) + jnp.where(live, after[0] - before[0], 0) / 2
+def _soft_ranks(points: Points, count: Array) -> Array:
+    live = class_ids(points.positions) < count
+    mass = jnp.broadcast_to(live, points.positions.shape).astype(points.rate.dtype)
+    before, after = sums_on_each_side(points, mass[None])
+    return _hard_ranks(points, count) + jnp.where(live, after[0] - before[0], 0) / 2

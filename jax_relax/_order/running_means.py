@@ -7,29 +7,29 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
-from jax_relax._order.laplace import REACH, Line, known_length, sums_on_each_side
+from jax_relax._order.laplace import REACH, Points, known_length, sums_on_each_side
 from jax_relax._order.ordering import Ordering
 from jax_relax._selection.choice import Outcome
 from jax_relax._selection.tables import read_rows
 
-# Maps the line, the sorted values `[..., N, F]` and the live slots to numbers near those values.
-Centre = Callable[[Line, Array, Array], Array]
+# Maps the points, the sorted values `[..., N, F]` and the live slots to numbers near those values.
+Centre = Callable[[Points, Array, Array], Array]
 
 
-def row_centre(line: Line, values: Array, live: Array) -> Array:
+def row_centre(points: Points, values: Array, live: Array) -> Array:
     """The number nearest to 0 in the range of a row's values. Subtracting it enlarges none."""
     lowest = jnp.where(live, values, jnp.inf).min(axis=-2, keepdims=True)
     highest = jnp.where(live, values, -jnp.inf).max(axis=-2, keepdims=True)
     return _nearest_to_zero(lowest, highest)
 
 
-def cluster_centre(line: Line, values: Array, live: Array) -> Array:
+def cluster_centre(points: Points, values: Array, live: Array) -> Array:
     """The same for each run of items within reach of each other, when the values are the scores."""
-    points, starts = line.positions, line.gaps >= REACH
-    firsts = jnp.where(starts, points, points[..., :1])
-    lasts = jnp.where(jnp.roll(starts, -1, axis=-1), points, points[..., -1:])
+    positions, starts = points.positions, points.gaps >= REACH
+    firsts = jnp.where(starts, positions, positions[..., :1])
+    lasts = jnp.where(jnp.roll(starts, -1, axis=-1), positions, positions[..., -1:])
     # Both directions in one running maximum, which is slow to compile.
-    first, last = lax.cummax(jnp.stack([firsts, -jnp.flip(lasts, -1)]), points.ndim)
+    first, last = lax.cummax(jnp.stack([firsts, -jnp.flip(lasts, -1)]), positions.ndim)
     last = -jnp.flip(last, -1)
     return jnp.sign(values) * jnp.abs(_nearest_to_zero(2 * first, 2 * last))[..., None]
 
@@ -39,40 +39,40 @@ def read_sorted(table: Array, ordering: Ordering, centre: Centre = row_centre) -
     if jnp.iscomplexobj(table):
         return lax.complex(*(read_sorted(part, ordering) for part in (table.real, table.imag)))
     hard, forward_mode = ordering.options.hard, ordering.options.forward_mode
-    outcome, line = ordering.outcome(ordering.slots), ordering.line
+    outcome, points = ordering.outcome(ordering.slots), ordering.points
     index = jnp.where(outcome.exhausted | outcome.invalid, table.shape[-2], outcome.chosen)
     if hard and not is_inexact(table):
         return read_rows(table, index)
 
-    def soft(taken: Array, line: Line, outcome: Outcome) -> Array:
-        return outcome.poison(_means(line, taken, ~outcome.exhausted, centre))
+    def soft(taken: Array, points: Points, outcome: Outcome) -> Array:
+        return outcome.poison(_means(points, taken, ~outcome.exhausted, centre))
 
-    def surrogate(taken: Array, line: Line, outcome: Outcome) -> Array:
+    def surrogate(taken: Array, points: Points, outcome: Outcome) -> Array:
         values = rules.skip_cotangent(taken, forward_mode=forward_mode)
         return taken + (
-            soft(values, line, outcome) - soft(values, lax.stop_gradient(line), outcome)
+            soft(values, points, outcome) - soft(values, lax.stop_gradient(points), outcome)
         )
 
     if hard:
         rule = rules.register_hard(_settled, surrogate, forward_mode=forward_mode)
     else:
         rule = rules.register(soft, forward_mode=forward_mode)
-    taken = read_rows(table.astype(working_dtype(table.dtype, line.rate.dtype)), index)
-    return rule(taken, line, outcome).astype(result_dtype(table))
+    taken = read_rows(table.astype(working_dtype(table.dtype, points.rate.dtype)), index)
+    return rule(taken, points, outcome).astype(result_dtype(table))
 
 
-def _settled(taken: Array, line: Line, outcome: Outcome) -> Array:
+def _settled(taken: Array, points: Points, outcome: Outcome) -> Array:
     return outcome.settle(taken)
 
 
-def _means(line: Line, values: Array, live: Array, centre: Centre) -> Array:
+def _means(points: Points, values: Array, live: Array, centre: Centre) -> Array:
     # A mean's gradient is a difference of two sums, which would lose what the values share.
-    origin = centre(*lax.stop_gradient((line, values)), live).astype(values.dtype)
+    origin = centre(*lax.stop_gradient((points, values)), live).astype(values.dtype)
     # A power of 2, so that the sum of the largest floats stays finite.
-    scale = 2.0 ** known_length(line).bit_length()
+    scale = 2.0 ** known_length(points).bit_length()
     mass = jnp.broadcast_to(live, (*values.shape[:-1], 1)).astype(values.dtype)
     terms = jnp.concatenate([mass, jnp.where(live, values - origin, 0) / scale], axis=-1)
-    before, after = sums_on_each_side(line, jnp.moveaxis(terms, -1, 0))
+    before, after = sums_on_each_side(points, jnp.moveaxis(terms, -1, 0))
     totals = terms + jnp.moveaxis(before + after, 0, -1)
     means = totals[..., 1:] / jnp.where(live, totals[..., :1], 1)
     return jnp.where(live, origin + scale * means, 0)

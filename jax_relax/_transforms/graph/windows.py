@@ -99,7 +99,7 @@ class Windows:
 
 
 def _columns(step: Step) -> list[Start]:
-    """Indexing joins its columns. Apart, each keeps its own shadow and its own broadcasting."""
+    """Indexing joins its columns. Apart, each keeps its own surrogate and its own broadcasting."""
     indices = step.inputs[1]
     source, parts = indices.made_by(Trait.CONCATENATION), [indices]
     if source and step.sees(source) and source.params["dimension"] == len(indices.shape) - 1:
