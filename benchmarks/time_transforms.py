@@ -151,6 +151,32 @@ def leave_one_out(params, images, key, samples=4):
     return jnp.mean(errors + advantages * log_probabilities - entropy)
 
 
+def play(policy, key, size, steps=40):
+    """A batch of walks towards a goal: each step's rewards and log-probabilities."""
+
+    def step(position, key):
+        logits = common.mlp(policy, position)
+        action = jax.nn.one_hot(jax.random.categorical(key, logits), 4)
+        position += 0.1 * action @ jnp.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
+        log_probability = jnp.sum(action * jax.nn.log_softmax(logits), -1)
+        return position, (-jnp.abs(position - 1).sum(-1), log_probability)
+
+    return jax.lax.scan(step, jnp.zeros((size, 2)), jax.random.split(key, steps))[1]
+
+
+def mean_return(policy, key, size):
+    return rx.expectation(lambda key: play(policy, key, size)[0].sum(0).mean())(key)
+
+
+def reward_to_go(policy, key, size, samples=4):
+    """The same, with the estimator written out."""
+    keys = jax.random.split(key, samples)
+    rewards, log_probabilities = jax.vmap(lambda key: play(policy, key, size))(keys)
+    to_go = jax.lax.cumsum(rewards, 1, reverse=True)
+    advantages = jax.lax.stop_gradient(to_go - to_go.mean(0)) * samples / (samples - 1)
+    return jnp.sum(rewards + advantages * log_probabilities, 1).mean()
+
+
 def time_expectation():
     key, width = jax.random.key(0), binary_vae.LATENTS
     params = {
@@ -161,6 +187,9 @@ def time_expectation():
     for size in BATCH_SIZES:
         images = jnp.float32(common.digits(0)[0][0][:size] > 0.5)
         race(f"expectation, VAE, batch {size}", ours, leave_one_out, params, images, key)
+    for size in BATCH_SIZES:
+        pair = (functools.partial(f, size=size) for f in (mean_return, reward_to_go))
+        race(f"expectation, episodes, batch {size}", *pair, common.init_mlp(key, 2, 64, 4), key)
 
 
 def time_diagnose():

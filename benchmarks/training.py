@@ -31,19 +31,12 @@ TEMPERATURES = (0.5, 1.0, 2.0)
 BATCH_SIZE = 64
 
 
-def leave_one_out(losses, log_probabilities):
-    """Its gradient is that of `rx.expectation`, for these samples."""
-    advantages = jax.lax.stop_gradient(losses - losses.mean()) / (len(losses) - 1)
-    return losses.mean() + advantages @ log_probabilities
-
-
 def example_loss(task, method, temperature, params, example, key):
     if method in METHODS:
         return task.loss(params, example, key, tasks.Relaxed(METHODS[method], temperature))[0]
     if method == "subset":
         return task.loss(params, example, key, tasks.ExactSubset(temperature))[0]
-    sample = functools.partial(task.loss, params, example, chooser=tasks.Sampled())
-    return leave_one_out(*jax.vmap(sample)(jax.random.split(key, 4)))
+    return rx.expectation(lambda key: task.loss(params, example, key, tasks.Sampled())[0])(key)
 
 
 def train(task, method, temperature, seed):

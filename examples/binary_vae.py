@@ -32,10 +32,8 @@ def negative_elbo(params, images, key, method):
 def loss(params, images, key, method):
     if method != "expectation":
         return negative_elbo(params, images, key, method)
-    one_image = rx.expectation(
-        lambda key, image: negative_elbo(params, image, key, "no relaxation")
-    )
-    return jax.vmap(one_image)(jax.random.split(key, len(images)), images).mean()
+    mean = rx.expectation(lambda key: negative_elbo(params, images, key, "no relaxation"))
+    return mean(key)
 
 
 def run(method, seed=0, steps=2000):

@@ -1,6 +1,7 @@
 """Trains a policy to fetch a parcel and bring it home, in a grid world of integers.
 
 The episode is written with plain `jax.random.categorical`, and knows nothing of gradients.
+`rx.expectation` wraps the loss of the whole batch, and credits each action to its own episode.
 """
 
 import common
@@ -13,7 +14,7 @@ import jax_relax as rx
 SIZE, HORIZON, STARTS = 5, 20, 32
 PARCEL, HOME = np.array([0, 4]), np.array([3, 1])
 MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
-METHODS = ("plain", "per batch", "per episode")
+METHODS = ("plain", "expectation")
 
 
 def episode(key, policy, start):
@@ -32,16 +33,14 @@ def episode(key, policy, start):
     return 0.5 * has_parcel + 0.5 * is_home
 
 
-def mean_return(key, policy, starts, play=episode):
-    return jax.vmap(play, (0, None, 0))(jax.random.split(key, len(starts)), policy, starts).mean()
+def mean_return(key, policy, starts):
+    keys = jax.random.split(key, len(starts))
+    return jax.vmap(episode, (0, None, 0))(keys, policy, starts).mean()
 
 
 def loss(policy, starts, key, method):
-    if method == "per episode":
-        return -mean_return(key, policy, starts, rx.expectation(episode))
-    if method == "per batch":
-        return -rx.expectation(mean_return)(key, policy, starts)
-    return -mean_return(key, policy, starts)
+    objective = rx.expectation(mean_return) if method == "expectation" else mean_return
+    return -objective(key, policy, starts)
 
 
 def run(method, seed=0, steps=150):

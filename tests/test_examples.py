@@ -9,6 +9,7 @@ import binary_vae
 import categorical_vae
 import channel_argmax
 import edge_types
+import epidemic
 import jax
 import jax.numpy as jnp
 import large_codebook
@@ -70,7 +71,11 @@ def test_gates_and_rounding_train():
 @pytest.mark.optimised
 def test_plain_samples_train_under_expectation():
     assert binary_vae.run("expectation")[-1][1] <= 19.9
-    assert policy_gradient.run("per episode")[-1][1] >= 0.95
+    assert policy_gradient.run("expectation")[-1][1] >= 0.95
+
+
+def test_a_simulator_with_counts_recovers_its_rates():
+    np.testing.assert_allclose(epidemic.run()[0], epidemic.TRUE_RATES, rtol=0.1)
 
 
 @pytest.mark.optimised

@@ -7,20 +7,27 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from jax_relax._core import recording
+
 
 def compiled(
-    out_spec: Callable[..., Any], *, static: tuple[str, ...] = ()
+    out_spec: Callable[..., Any], *, static: tuple[str, ...] = (), records: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a function of positional pytrees and `static` keywords.
 
     On an Explicit mesh, indexing and contractions over a sharded axis each demand an output
     sharding. The body is left to the compiler there, and `out_spec`, called with the body's own
     arguments, gives the `PartitionSpec`s of the result.
+
+    A body `records` if each hard sample that it draws tells `expectation` its log-probability.
     """
 
     def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(body)
         def on_mesh(*args: Any, **options: Any) -> Any:
+            is_unknown = recording.is_on() and not records
+            if is_unknown and any(getattr(each, "draws_hard_sample", False) for each in args):
+                args = recording.unknown_sample(args)
             meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:

@@ -178,13 +178,13 @@ def _operands_spec(a: Array, b: Array, *_: Options, or_equal: bool) -> Partition
     return broadcast_spec(a, b)
 
 
-@compiled(_operands_spec, static=("or_equal",))
+@compiled(_operands_spec, static=("or_equal",), records=True)
 def _compare(a: Array, b: Array, options: Options, *, or_equal: bool) -> Array:
     dtype = checks.result_dtype(jnp.zeros((), jnp.result_type(a, b)))
     return exceeds(*comparable(a, b), options, or_equal=or_equal).astype(dtype)
 
 
-@compiled(logits_spec)
+@compiled(logits_spec, records=True)
 def _sign(x: Array, options: Options) -> Array:
     wide = x.astype(checks.working_dtype(x.dtype))
     relaxed = masked(2 * decide(wide, options) - 1, options)

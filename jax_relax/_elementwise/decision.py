@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import is_positive, working_dtype
 from jax_relax._core.logits import nan_where
@@ -30,7 +30,7 @@ def decide(logits: Array, options: Options) -> Array:
             # An additive mask, which could not be refused while it was traced.
             logits += nan_where(lax.broadcast_to_rank(options.where < 0, logits.ndim), logits.dtype)
     options = fit_to_array(options, logits)
-    method = options.method
+    clean, method = logits, options.method
     if type(method) is Gumbel and type(method.base) in CURVES:
         logits, method = logits + logistic_noise(options.key, logits), method.base
     if type(method) in CURVES:
@@ -41,6 +41,9 @@ def decide(logits: Array, options: Options) -> Array:
     else:
         return _as_two_classes(logits, options)
     temperature = lax.broadcast_to_rank(jnp.asarray(options.temperature, logits.dtype), logits.ndim)
+    if recording.is_on() and options.draws_hard_sample:
+        logs = jax.nn.log_sigmoid(jnp.where(on, 1, -1) * jnp.where(jnp.isfinite(clean), clean, 0))
+        on, (logits, temperature) = recording.record(logs, on, (logits, temperature))
     registered = rules.register(rules.protected(rule), forward_mode=options.forward_mode)
     return registered(curve, logits, temperature, on if options.hard else None)
 

@@ -55,6 +55,6 @@ def gate(
     return _gate(logits, options)
 
 
-@compiled(logits_spec)
+@compiled(logits_spec, records=True)
 def _gate(logits: Array, options: Options) -> Array:
     return decide(logits, options).astype(result_dtype(logits))

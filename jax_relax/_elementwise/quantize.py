@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
+from jax_relax._core import checks, recording, rules
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
 from jax_relax._selection.options import logits_spec
@@ -95,6 +95,8 @@ def _quantize(
     wide, step, low, high = (
         lax.broadcast_to_rank(a.astype(dtype), x.ndim) for a in (x, step, low, high)
     )
+    if recording.is_on() and key is not None:
+        wide, step = recording.unknown_sample((wide, step))
     uniform = None if key is None else jax.random.uniform(key, x.shape, dtype)
     on_grid = rules.with_tangent(
         functools.partial(_value, tiny=tiny),

@@ -116,7 +116,7 @@ def _position_spec(logits: Array, options: Options, *, keepdims: bool, **_: bool
     return options.row_spec(logits, keepdims=keepdims)
 
 
-@compiled(_position_spec, static=("keepdims", "coordinates", "smallest"))
+@compiled(_position_spec, static=("keepdims", "coordinates", "smallest"), records=True)
 def _position(
     logits: Array, options: Options, *, keepdims: bool, coordinates: bool, smallest: bool
 ) -> Array:

@@ -1,18 +1,21 @@
 """Runs a method on the logits: the step that every selection function shares."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import maps, rules
+from jax_relax._core import maps, recording, rules
 from jax_relax._core.largest import top_k
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.reductions import class_ids, peak
+from jax_relax._methods.categorical import Categorical
+from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.mapped import map_of
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, draws_sample
 from jax_relax._selection import hooks
 from jax_relax._selection.options import Options
 
@@ -52,7 +55,7 @@ class Choice:
 
         Calls that differ in `slot` share their noise but sample independently in `choose`.
         """
-        method = options.per_row(options.method, logits.dtype)
+        clean, method = logits, options.per_row(options.method, logits.dtype)
         logits = hooks.add_noise(method, logits, options.key)
         method = method._after_noise()
         pivot, index = peak(logits.fixed, logits.axis)
@@ -63,6 +66,8 @@ class Choice:
             key = options.key
             key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(slot))
             index = hooks.choose(*lax.stop_gradient((method, logits)), pivot, key)
+        if recording.is_on() and options.draws_hard_sample:
+            index, method, logits = _recorded(options.method, clean, index, method, logits)
         outcome = Outcome(index, pivot == -jnp.inf, logits.is_invalid(pivot))
         return cls(method, logits, pivot, outcome, options)
 
@@ -99,3 +104,22 @@ class Choice:
         else:
             flags = top_k(logits.masked, logits.k, logits.axis)[1]
         return logits.guard(flags.astype(logits.dtype), self.pivot)
+
+
+def _recorded(
+    sampler: Method, clean: Logits, index: Array, method: Method, noisy: Logits
+) -> tuple[Array, Method, Logits]:
+    """Tells `expectation` of a hard sample, and returns the last three arguments."""
+    kind = type(sampler)
+    is_gumbel = type(sampler) is Gumbel and not draws_sample(sampler.base)
+    is_categorical = kind.choose is Categorical.choose and kind.logit_noise is Method.logit_noise
+    if not (is_gumbel or is_categorical):
+        return index, method, recording.unknown_sample(noisy)
+    last = functools.partial(jnp.moveaxis, source=clean.axis, destination=-1)
+    order = last(index) if clean.k == 1 else lax.top_k(last(noisy.fixed), clean.k)[1]
+    logs = jnp.moveaxis(recording.log_softmax_at(last(clean.masked), order), -1, clean.axis)
+    # With several winners, it is the noisy logits that hold the outcome.
+    (index, values), (method, noisy) = recording.record(
+        logs, (index, noisy.values), (method, noisy)
+    )
+    return index, method, dataclasses.replace(noisy, values=values)

@@ -91,7 +91,7 @@ def _gather_specs(values: PyTree, logits: Array, _: Options, *, batch_dims: int)
     return table_specs(values, spec_of(logits)[:-1], batch_dims)
 
 
-@compiled(_gather_specs, static=("batch_dims",))
+@compiled(_gather_specs, static=("batch_dims",), records=True)
 def gather_checked(values: PyTree, logits: Array, options: Options, *, batch_dims: int) -> PyTree:
     """`gather`, once its arguments are checked."""
     return read_values(values, Choice.make(options.logits(logits), options), batch_dims)

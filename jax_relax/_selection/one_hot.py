@@ -64,7 +64,7 @@ def one_hot(
     return class_weights(logits, options)
 
 
-@compiled(logits_spec)
+@compiled(logits_spec, records=True)
 def class_weights(logits: Array, options: Options) -> Array:
     """One weight per class, in the layout and dtype of the logits."""
     weights = Choice.make(options.logits(logits), options).weights()

@@ -101,6 +101,10 @@ class Options:
         """A temperature, or a method's fields, laid out to broadcast against `logits`."""
         return jax.tree.map(lambda x: self.axes.merge(jnp.asarray(x).astype(dtype)), tree)
 
+    @property
+    def draws_hard_sample(self) -> bool:
+        return self.hard and self.key is not None and draws_sample(self.method)
+
     def logits(self, values: Array, *, k: int = 1) -> Logits:
         """The logits with one class axis, their mask, and a temperature that is NaN if invalid."""
         values, axis = self.axes.merge(values), self.axes.axis

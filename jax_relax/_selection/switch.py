@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import check_scores, is_inexact
 from jax_relax._core.compiled import compiled
 from jax_relax._core.jax_internals import without_closure
@@ -205,9 +205,10 @@ def _lazily_stacked(calls: Branches, logits: Array, options: Options) -> PyTree:
     return rule(*jax.tree.map(_own_copy, (calls, logits, options)))
 
 
-@compiled(lambda *_: PartitionSpec())
+@compiled(lambda *_: PartitionSpec(), records=True)
 def _choose(logits: Array, options: Options) -> Array:
-    return Choice.make(options.logits(logits), options).outcome.chosen.squeeze()
+    with recording.switched(False):  # The `gather` that follows draws this sample again.
+        return Choice.make(options.logits(logits), options).outcome.chosen.squeeze()
 
 
 def _batched_like(tree: PyTree, args: Any) -> PyTree:

@@ -143,7 +143,7 @@ def _check_k(k: int, options: Options) -> int:
     return k
 
 
-@compiled(logits_spec, static=("k",))
+@compiled(logits_spec, static=("k",), records=True)
 def _k_hot(logits: Array, options: Options, *, k: int) -> Array:
     weights = Choice.make(options.logits(logits, k=k), options).weights()
     return options.axes.split(weights.astype(logits.dtype))
@@ -153,7 +153,7 @@ def _top_k_specs(values: PyTree, logits: Array, _: Options, *, k: int, batch_dim
     return table_specs(values, (*spec_of(logits)[:-1], None), batch_dims)
 
 
-@compiled(_top_k_specs, static=("k", "batch_dims"))
+@compiled(_top_k_specs, static=("k", "batch_dims"), records=True)
 def _gather_top_k(
     values: PyTree, logits: Array, options: Options, *, k: int, batch_dims: int
 ) -> PyTree:

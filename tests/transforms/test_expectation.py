@@ -6,6 +6,7 @@ import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from checking import assert_close
 from flax import nnx
@@ -120,6 +121,115 @@ SAMPLERS = {
 }
 
 
+def noise_first(sampler, decide):
+    def fn(key, s):
+        rows = jnp.stack([s, -s])
+        return lax.scan(lambda _, xs: (None, decide(*xs)), None, (sampler(key, (2, 3)), rows))[1]
+
+    return fn
+
+
+def with_straight_through(join):
+    def fn(key, s):
+        hard = jax.nn.one_hot(categorical(key, s), 3)
+        return (join(hard, softmax(s), lax.stop_gradient) @ T) * (1 + s[0] ** 2)
+
+    return fn
+
+
+def squared(mean, variance):
+    return lambda s: T @ (variance(s) + mean(s) ** 2)
+
+
+def rates(s):
+    return jnp.exp(s * np.float32([1, 2.5, 1]))  # Above 10, JAX takes another algorithm.
+
+
+def chances(s):
+    return jax.nn.sigmoid(s)
+
+
+def binomial_of_count(key, s):
+    key, other = jax.random.split(key)
+    return T @ jax.random.binomial(other, jax.random.poisson(key, rates(s)), chances(s))
+
+
+def counts_in_vmap(sampler):
+    def fn(key, s):
+        columns = jnp.stack([s, -s, 2 * s], 1)
+        draws = jax.vmap(sampler, (0, 1))(jax.random.split(key, 3), chances(columns))
+        return T @ draws[1]
+
+    return fn
+
+
+TRIALS, GUMBEL = np.float32([3, 40, 7]), {"method": "gumbel_softmax"}
+SAMPLERS |= {
+    "uniform noise before a scan": (
+        lambda k, s: of_flags(
+            s, noise_first(jax.random.uniform, lambda u, s: u < chances(s))(k, s)[0]
+        ),
+        FLAGS,
+    ),
+    "Gumbel noise before a scan": (
+        lambda k, s: of_pair(
+            s, noise_first(jax.random.gumbel, lambda g, s: jnp.argmax(g + s))(k, s)
+        ),
+        TWO_ROWS,
+    ),
+    "hard + soft - stop": (with_straight_through(lambda h, p, stop: h + p - stop(p)), CLASS),
+    "soft + stop": (with_straight_through(lambda h, p, stop: p + stop(h - p)), CLASS),
+    "hard * soft / stop": (with_straight_through(lambda h, p, stop: h * p / stop(p)), CLASS),
+    "poisson": (lambda k, s: T @ jax.random.poisson(k, rates(s)) ** 2, squared(rates, rates)),
+    "binomial": (
+        lambda k, s: T @ jax.random.binomial(k, TRIALS, chances(s)) ** 2,
+        squared(lambda s: TRIALS * chances(s), lambda s: TRIALS * chances(s) * chances(-s)),
+    ),
+    "geometric": (
+        lambda k, s: T @ jax.random.geometric(k, chances(s)),
+        lambda s: T @ (1 / chances(s)),
+    ),
+    "multinomial": (
+        lambda k, s: T @ jax.random.multinomial(k, 6, softmax(s)) ** 2,
+        squared(lambda s: 6 * softmax(s), lambda s: 6 * softmax(s) * (1 - softmax(s))),
+    ),
+    "a binomial of a count": (binomial_of_count, lambda s: T @ (rates(s) * chances(s))),
+    "poisson in vmap": (counts_in_vmap(jax.random.poisson), lambda s: T @ chances(-s)),
+    "binomial in vmap": (
+        counts_in_vmap(lambda key, p: jax.random.binomial(key, TRIALS, p)),
+        lambda s: T @ (TRIALS * chances(-s)),
+    ),
+    "rx.gather": (
+        lambda k, s: rx.gather(T, s, key=k, **GUMBEL) ** 2,
+        lambda s: softmax(s) @ T**2,
+    ),
+    "rx.one_hot": (
+        lambda k, s: of_class(s, rx.one_hot(s, method="reinmax", where=MASK, key=k).argmax()),
+        MASKED,
+    ),
+    "rx.gate": (lambda k, s: of_flags(s, rx.gate(s, key=k, **GUMBEL)), FLAGS),
+    "rx.greater": (lambda k, s: of_flags(s, rx.greater(s, 0, method="categorical", key=k)), FLAGS),
+    "rx.k_hot": (
+        lambda k, s: (T @ rx.k_hot(s, 2, key=k, **GUMBEL)) ** 2,
+        enumerated(
+            lambda s, pair: softmax(s)[pair].prod() / (1 - softmax(s)[pair[0]]),
+            lambda s, pair: table(pair).sum() ** 2,
+            itertools.permutations(range(3), 2),
+        ),
+    ),
+    "rx.gather_top_k": (
+        lambda k, s: of_pair(s, rx.gather_top_k(np.arange(3), s, 2, key=k, **GUMBEL)),
+        DISTINCT,
+    ),
+    "rx.switch": (
+        lambda k, s: rx.switch(
+            s, [lambda x, t=t: t * x for t in T], 1 + s[0] ** 2, key=k, **GUMBEL
+        ),
+        CLASS,
+    ),
+}
+
+
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_each_sampler(name):
     assert_unbiased(*SAMPLERS[name])
@@ -227,22 +337,38 @@ def test_it_is_the_leave_one_out_estimator(wrap, key):
     assert_close(gradient, (values - baselines) @ (np.eye(3)[indices] - softmax(S)) / 6)
 
 
-@pytest.mark.parametrize("method", ["gumbel_softmax", "reinmax"])
-def test_our_own_samples_keep_their_gradient(method):
+def test_our_soft_samples_and_skipped_ones_keep_their_gradient():
     def fn(key, s):
-        return rx.gather(T, s, method=method, key=key) ** 2 + rx.gate(s, method=method, key=key) @ T
+        first, second, third = jax.random.split(key, 3)
+        with jax.named_scope("as it is"):
+            hard = rx.gather(T, s, method="reinmax", key=first) ** 2
+            hard += T @ (s + jax.random.normal(third, (3,)) > 0)
+        return hard + rx.gate(s, method="gumbel_softmax", hard=False, key=second) @ T
 
     def by_hand(key, s):
         return jax.vmap(fn, (0, None))(jax.random.split(key, 4), s).mean()
 
-    assert_close(
-        *quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (rx.expectation(fn), by_hand)])()
+    functions = rx.expectation(fn, skip="as it is"), by_hand
+    assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in functions])())
+
+
+@pytest.mark.parametrize("method", ["gumbel_softmax", "categorical"])
+def test_our_hard_samples_keep_their_value(method):
+    def fn(key, s):
+        first, second = jax.random.split(key)
+        draws = rx.one_hot(s, method=method, key=first), rx.gate(s, method=method, key=second)
+        return draws[0] @ draws[1], draws
+
+    expected = jax.vmap(fn, (0, None))(jax.random.split(KEY, 16), S)[1]
+    np.testing.assert_array_equal(
+        rx.expectation(fn, num_samples=16, has_aux=True)(KEY, S)[1], expected
     )
 
 
 def test_a_row_that_is_all_masked_and_half_precision():
     def fn(key, s):
-        return table(categorical(key, jnp.where(np.array([[True], [False]]), s, -jnp.inf))).sum()
+        logits = jnp.where(np.array([[True], [False]]), s, -jnp.inf).astype(jnp.float32)
+        return table(categorical(key, logits)).astype(s.dtype).sum()
 
     gradient = quick_jit(jax.grad(rx.expectation(fn, num_samples=16), 1))(
         KEY, S.astype(jnp.bfloat16)
@@ -274,16 +400,87 @@ def test_diagnose_and_relax_see_that_a_sample_is_taken_care_of():
     assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in (mean, rx.relax(mean))])())
 
 
-def poisson(key, s):
-    return jax.random.poisson(key, jnp.exp(s)).sum()
+def noisy(key, s):
+    return s + jax.random.normal(key, (3,))
 
 
-def binomial(key, s):
-    return jax.random.binomial(key, 5, jax.nn.sigmoid(s)).sum()
+def piecewise(key, s):
+    return jnp.where((z := noisy(key, s)) > 0, z + 1, 0).sum()
 
 
-def geometric(key, s):
-    return jax.random.geometric(key, jax.nn.sigmoid(s)).sum()
+def clipped_to_zero(key, s):
+    return T @ (jax.nn.relu(noisy(key, s)) == 0)
+
+
+def wrapped(key, s):
+    return (noisy(key, s) % 1).sum()
+
+
+def fraction(key, s):
+    return ((z := noisy(key, s)) - jnp.floor(z)).sum()
+
+
+def after_layers(key, s):
+    return table(jnp.argmax(jnp.tanh(noisy(key, s) @ np.eye(3)) @ np.eye(3)))
+
+
+def after_scan(key, s):
+    end = lax.scan(lambda x, key: (noisy(key, x), None), s, jax.random.split(key, 5))[0]
+    return 1.0 * (end.sum() > 0)
+
+
+def rounded_through(key, s):
+    return ((z := noisy(key, s)) + lax.stop_gradient(jnp.round(z) - z)).sum()
+
+
+@jax.custom_jvp
+def spike(x):
+    return (x > 0).astype(x.dtype)
+
+
+spike.defjvps(lambda tangent, *_: tangent)
+
+
+def beside_other_noise(key, s):
+    return bernoulli(key, chances(s[0])) * (jax.random.uniform(key) < 0.25)
+
+
+def in_two_scans(key, s):
+    def draws(s):
+        return lax.map(lambda key: categorical(key, s), jax.random.split(key)).sum()
+
+    return draws(s) * draws(-s)
+
+
+def in_two_counted_loops(key, s):
+    def draws(s):
+        return lax.fori_loop(0, 2, lambda n, x: x + categorical(jax.random.fold_in(key, n), s), 0)
+
+    return draws(s) * draws(-s)
+
+
+def stacked_key(key, s):
+    return jax.vmap(lambda key: categorical(key, s))(jnp.stack([key, key])).prod()
+
+
+def carried_unchanged(key, s):
+    return lax.scan(lambda key, _: (key, categorical(key, s)), key, length=2)[1].prod()
+
+
+def shared_by_counts(key, s):
+    return jax.vmap(lambda s: jax.random.poisson(key, jnp.exp(s)))(s).prod()
+
+
+def half_precision(key, s):
+    return bernoulli(key, chances(s).astype(jnp.bfloat16)).sum()
+
+
+def drawn_subset(key, s):
+    return (rx.subset(s, 2, method="categorical", key=key).choice @ T) ** 2
+
+
+def looked_up(key, s):
+    return rx.lookup(s, np.eye(3), T, method="gumbel_softmax", key=key) ** 2
 
 
 def probit(key, s):
@@ -328,9 +525,22 @@ def another_key(key, s):
 @pytest.mark.parametrize(
     ("fn", "line", "cause"),
     [
-        (poisson, "random.", "not known"),
-        (binomial, "random.", "not known"),
-        (geometric, "random.", "not known"),
+        (piecewise, "where", "not known"),
+        (clipped_to_zero, "==", "not known"),
+        (wrapped, "%", "not known"),
+        (fraction, "floor", "not known"),
+        (after_layers, "argmax", "not known"),
+        (after_scan, "> 0", "not known"),
+        (rounded_through, "jnp.round", "not known"),
+        (beside_other_noise, "bernoulli", "also serves"),
+        (in_two_scans, "categorical", "also serves"),
+        (in_two_counted_loops, "categorical", "also serves"),
+        (stacked_key, "categorical", "whole batch"),
+        (carried_unchanged, "categorical", "every step"),
+        (shared_by_counts, "random.", "whole batch"),
+        (half_precision, "bernoulli", "float32"),
+        (drawn_subset, "rx.", "not known"),
+        (looked_up, "rx.", "not known"),
         (probit, "random.", "not known"),
         (inverse_cdf, "random.", "several of its entries.*categorical"),
         (metropolis, "random.", "not known"),
@@ -347,6 +557,55 @@ def test_what_would_be_biased_is_refused_by_line_and_only_if_differentiated(fn, 
     assert jax.eval_shape(jax.grad(mean, 1), KEY, 1.0, S).shape == ()
     with pytest.raises(ValueError, match=f"at {place_of(fn, line)}: .*{cause}"):
         jax.eval_shape(jax.grad(mean, 2), KEY, 1.0, S)
+    if fn is not in_while:  # JAX has no gradient for that.
+        skipped = rx.expectation(fn, skip=place_of(fn, line))
+        assert jax.eval_shape(jax.grad(skipped, 1), KEY, S).shape == (3,)
+
+
+def test_a_jump_behind_a_custom_rule_is_refused():
+    mean = rx.expectation(lambda key, s: spike(noisy(key, s)).sum())
+    with pytest.raises(ValueError, match=f"at {place_of(spike.fun, '> 0')}: .*derivative rule"):
+        jax.eval_shape(jax.grad(mean, 1), KEY, S)
+
+
+LABELS, SOFT_LABELS = np.array([0, 2]), np.float32([[0, 0.5, 0.5], [1, 0, 0]])
+ACTIVATIONS = """relu relu6 leaky_relu elu selu celu gelu silu mish softplus hard_tanh hard_silu
+hard_sigmoid sparse_plus squareplus log_sigmoid softmax log_softmax standardize logsumexp"""
+ORDINARY = {name: getattr(jax.nn, name) for name in ACTIVATIONS.split()} | {
+    "max-pooling": lambda x: nnx.max_pool(x[..., None], (2,)),
+    "clip and sort": lambda x: jnp.sort(jnp.clip(x, -1, 1)) + lax.top_k(x, 1)[0],
+    "norm": lambda x: jnp.linalg.norm(x, axis=-1),
+    "a stopped target": lambda x: x * lax.stop_gradient(jnp.argmax(x @ np.eye(3))),
+    "huber": lambda x: optax.huber_loss(x, SOFT_LABELS),
+    "huber by hand": lambda x: jnp.where(abs(x) < 1, x**2 / 2, abs(x) - 0.5),
+    "log_cosh": optax.log_cosh,
+    "cosine": lambda x: optax.cosine_distance(x, x[::-1], epsilon=1e-6),
+    "hinge": lambda x: optax.hinge_loss(x, 2 * SOFT_LABELS - 1),
+    "binary": lambda x: optax.sigmoid_binary_cross_entropy(x, SOFT_LABELS),
+    "focal": lambda x: optax.sigmoid_focal_loss(x, SOFT_LABELS, alpha=0.25),
+    "cross-entropy": lambda x: optax.softmax_cross_entropy(x, SOFT_LABELS),
+    "safe cross-entropy": lambda x: optax.losses.safe_softmax_cross_entropy(x, SOFT_LABELS),
+    "integer labels": lambda x: optax.softmax_cross_entropy_with_integer_labels(x, LABELS),
+    "kl": lambda x: optax.kl_divergence(jax.nn.log_softmax(x), softmax(-x)),
+    "kl of logs": lambda x: optax.losses.kl_divergence_with_log_targets(x, -x),
+    "multiclass hinge": lambda x: optax.losses.multiclass_hinge_loss(x, LABELS),
+    "sparsemax loss": lambda x: optax.losses.sparsemax_loss(x, SOFT_LABELS > 0),
+    "multiclass sparsemax": lambda x: optax.losses.multiclass_sparsemax_loss(x, LABELS),
+    "ntxent": lambda x: optax.ntxent(jnp.tile(x, (2, 1)), np.tile(LABELS, 2)),
+    "triplet": lambda x: optax.losses.triplet_margin_loss(x, -x, x**2),
+    "ctc": lambda x: optax.ctc_loss(x[None], np.zeros((1, 2)), LABELS[None, 1:], np.zeros((1, 1))),
+    "ours": lambda x: rx.one_hot(x, method="sparsemax", hard=False) * x,
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_network_is_not_refused(name):
+    def fn(key, s):
+        key, other = jax.random.split(key)
+        dropped = jnp.where(bernoulli(other, 0.9, (2, 3)), noisy(key, s) / 0.9, 0)
+        return ORDINARY[name](dropped @ np.eye(3)).sum()
+
+    assert jax.eval_shape(jax.grad(rx.expectation(fn), 1), KEY, S).shape == (3,)
 
 
 def test_continuous_noise_keeps_its_ordinary_gradient():
@@ -354,22 +613,27 @@ def test_continuous_noise_keeps_its_ordinary_gradient():
         x = s + jax.random.normal(key, (3,))
         return jnp.sum(jax.nn.leaky_relu(x) + jnp.sort(x) + jax.random.gamma(key, jnp.exp(s)))
 
-    assert jax.eval_shape(jax.grad(rx.expectation(fn), 1), KEY, S).shape == (3,)
+    def by_hand(key, s):
+        return jax.vmap(fn, (0, None))(jax.random.split(key, 4), s).mean()
+
+    functions = rx.expectation(fn), by_hand
+    assert_close(*quick_jit(lambda: [jax.grad(f, 1)(KEY, S) for f in functions])())
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: rx.expectation(1.0), TypeError, "fn must be a function"),
-        (lambda: rx.expectation(poisson, num_samples=0), ValueError, "num_samples"),
-        (lambda: rx.expectation(poisson)(S, KEY), TypeError, "PRNG key"),
+        (lambda: rx.expectation(probit, num_samples=0), ValueError, "num_samples"),
+        (lambda: rx.expectation(probit, skip="none.py")(KEY, S), ValueError, "matches no"),
+        (lambda: rx.expectation(probit)(S, KEY), TypeError, "PRNG key"),
         (
             lambda: rx.expectation(lambda key, s: s)(KEY, S),
             TypeError,
             r"scalar, got shape \(3,\).*vmap",
         ),
         (lambda: rx.expectation(lambda key, s: (s[0], s))(KEY, S), TypeError, "has_aux=True"),
-        (lambda: rx.expectation(poisson, has_aux=True)(KEY, S), TypeError, r"\(scalar, aux\)"),
+        (lambda: rx.expectation(probit, has_aux=True)(KEY, S), TypeError, r"\(scalar, aux\)"),
     ],
 )
 def test_bad_arguments(call, error, message):

@@ -77,6 +77,11 @@ EXAMPLES = {
     "reduce_xor": lambda x: lax.reduce_xor(x > 0, (0,)),
     "cumlogsumexp": lax.cumlogsumexp,
     "integer_pow": lambda x: x**3,
+    "reduce": lambda x: lax.reduce(x, 0.0, lambda a, b: a + b * b, (0,)),
+    "conv_general_dilated": lambda x: jnp.convolve(x, x),
+    "reduce_window_sum": lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (1,), "VALID"),
+    "reduce_window_max": lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (1,), "VALID"),
+    "pad": lambda x: jnp.pad(x, 1),
 }
 
 
@@ -123,6 +128,7 @@ def test_the_table_knows_every_primitive_of_the_installed_jax():
             for name in sorted(jaxprs.DIVISIONS)
         ),
         (jaxprs.BERNOULLI, lambda x: jax.random.bernoulli(jax.random.key(0), x)),
+        (jaxprs.POISSON, lambda x: jax.random.poisson(jax.random.key(0), x)),
         ("trunc", jnp.trunc),
         *((name, lambda x, f=name: getattr(jnp, f)(x, x)) for name in FUNCTIONS if name != "trunc"),
     ],

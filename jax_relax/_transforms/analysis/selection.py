@@ -27,12 +27,12 @@ class Selection:
         chosen = frozenset(OPS if "all" in names else names)
         return cls(chosen, None if only is None else _strings("only", only), _strings("skip", skip))
 
-    def check_against(self, program: Program) -> None:
+    def check_against(self, program: Program, others: Iterable[Step] = ()) -> None:
         """Refuses a place at which there is no discrete step, as after an edit moved the line."""
         if not self.only and not self.skip:
             return
         steps = [step for step in program.steps if step.rule.discrete and step.rule.discrete(step)]
-        steps = [step for step in steps if not step.place.ours]
+        steps = [step for step in steps if not step.place.ours] + list(others)
         for argument, places in (("only", self.only or ()), ("skip", self.skip)):
             for place in places:
                 if not any(_is_at(step, place) for step in steps):

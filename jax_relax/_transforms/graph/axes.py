@@ -20,6 +20,11 @@ def same(step: Step, position: int) -> AxisMap:
     return {axis: axis for axis in range(len(step.inputs[position].shape))}
 
 
+def leading(step: Step, position: int) -> AxisMap:
+    """For a primitive that may add or remove a last axis, as between keys and their data."""
+    return {axis: axis for axis in same(step, position) if axis < len(step.outputs[0].shape)}
+
+
 def unresized(step: Step, position: int) -> AxisMap:
     """For a primitive that cuts or joins along some axes, and keeps the others' sizes."""
     sizes = enumerate(step.inputs[position].shape)
@@ -59,6 +64,32 @@ def reshaped(step: Step, position: int) -> AxisMap:
     )
     kept = [] if step.params.get("dimensions") else before.keys() & after.keys()
     return {before[key]: after[key] for key in kept}
+
+
+def padded(step: Step, position: int) -> AxisMap:
+    """For `pad`."""
+    return {a: a for a in same(step, position) if not any(step.params["padding_config"][a])}
+
+
+def pooled(step: Step, position: int) -> AxisMap:
+    """For a reduction over windows."""
+    sizes, padding = step.params["window_dimensions"], step.params["padding"]
+    return {a: a for a in unresized(step, position) if sizes[a] == 1 and not any(padding[a])}
+
+
+def contracted(step: Step, position: int) -> AxisMap:
+    """For `dot_general`, whose output has the batch axes, then the rest of each operand's."""
+    summed, batch = step.params["dimension_numbers"]
+    free = [[a for a in same(step, n) if a not in (*summed[n], *batch[n])] for n in (0, 1)]
+    order = [*batch[position], *[None] * (position * len(free[0])), *free[position]]
+    return {int(axis): n for n, axis in enumerate(order) if axis is not None}
+
+
+def convolved(step: Step, position: int) -> AxisMap:
+    """For a convolution, whose batch axis keeps its size unless it is split into groups."""
+    before, _, after = (spec[0] for spec in step.params["dimension_numbers"])
+    is_whole = step.inputs[0].shape[before] == step.outputs[0].shape[after]
+    return {before: after} if position == 0 and is_whole else {}
 
 
 def gathered(step: Step, position: int) -> AxisMap:

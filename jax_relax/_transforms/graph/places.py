@@ -43,7 +43,7 @@ class Place:
         frames = list(itertools.takewhile(lambda frame: frame.file_name != _TRACER, everything))
         frames = [frame for frame in frames if frame.file_name != _RECORDER]
         outside = [frame for frame in frames if not is_framework(frame.file_name)]
-        user = min(outside, key=lambda frame: _is_installed(frame.file_name), default=None)
+        user = min(outside, key=lambda frame: is_installed(frame.file_name), default=None)
         called = list(itertools.takewhile(lambda frame: frame is not user, frames))
         samplers = [frame.function_name for frame in called if _is_random(frame.file_name)]
         return cls(
@@ -78,7 +78,8 @@ def is_special(file: str) -> bool:
     return file.startswith(_JAX) and file.replace(os.sep, "/").endswith(_SPECIAL)
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python or to an installed package."""
     return file.startswith(_PYTHON) or bool(
         {"site-packages", "dist-packages"} & {*Path(file).parts}
     )

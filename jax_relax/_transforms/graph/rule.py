@@ -35,6 +35,9 @@ class Trait(enum.IntEnum):
     RESHARDS = enum.auto()  # It changes how its operand lies on a mesh.
     CHECK = enum.auto()  # No finite operand flips it.
     INNER = enum.auto()  # It is a test inside `%` or `//`, and no step in its own right.
+    WRAPS = enum.auto()  # Its derivative is that of a smooth function, yet it jumps, as `%` does.
+    NEW_KEY = enum.auto()  # It derives keys from its first operand.
+    SAME_KEY = enum.auto()  # It gives the keys of its operand in another form.
     UNKNOWN = enum.auto()  # Nothing can be said of it.
 
 

@@ -118,14 +118,14 @@ RULES: dict[str, Rule] = {
         discrete=thresholds.cast,
     ),
     "stop_gradient": _entrywise(lambda x: x, T.STOP_GRADIENT, T.FLAT),
-    **_each("bitcast_convert_type nextafter", _rule(None, T.FLAT)),
+    **_each("bitcast_convert_type nextafter", _rule(axes.leading, T.FLAT)),
     # Arithmetic and logic.
     **_each("add add_any", _entrywise(np.add, T.ADD, *_ORDERED, signs=(1, 1))),
     "sub": _entrywise(np.subtract, T.ADD, *_ORDERED, signs=(1, -1)),
     "neg": _entrywise(np.negative, T.ADD, *_ORDERED, signs=(-1,)),
     "mul": _entrywise(np.multiply, T.PRODUCT, T.KEEPS_FLAGS, *_ORDERED),
     "div": _entrywise(_truncated_division, T.QUOTIENT, T.SINGULAR, T.MONOTONE, **_AS_IT_IS),
-    "rem": _entrywise(np.fmod, **_AS_IT_IS),
+    "rem": _entrywise(np.fmod, T.WRAPS, **_AS_IT_IS),
     "max": _entrywise(np.maximum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
     "min": _entrywise(np.minimum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
     "clamp": _entrywise(lambda low, x, high: np.clip(x, low, high), T.CLIP, **_AS_IT_IS),
@@ -151,9 +151,10 @@ RULES: dict[str, Rule] = {
     },
     **{name: _entrywise(getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{name: _entrywise(np.vectorize(getattr(math, name))) for name in ("erf", "erfc")},
+    **_each("atan2 atan2pi", _entrywise(None, T.SINGULAR, T.WRAPS)),
     "rsqrt": _entrywise(lambda x: x**-0.5, T.SINGULAR, T.MONOTONE),
     **_each(
-        """asin acos atan atan2 asinh acosh atanh asinpi acospi atanpi atan2pi sinpi cospi tanpi
+        """asin acos atan asinh acosh atanh asinpi acospi atanpi sinpi cospi tanpi
         exp2m1 log2p1 erf_inv lgamma digamma polygamma igamma igammac igamma_grad_a zeta
         regularized_incomplete_beta bessel_i0e bessel_i1e""",
         _entrywise(None, T.SINGULAR),
@@ -169,18 +170,27 @@ RULES: dict[str, Rule] = {
     "reduce_and": _reduction(*_LOGIC, on_floats=floats.every),
     "reduce_or": _reduction(*_LOGIC, on_floats=floats.some),
     "reduce_xor": _reduction(),
+    "reduce": _rule(axes.reduced, params="dimensions"),
     "reduce_max": _reduction(T.EXTREME, T.COMPETITION, signs=(1,), **_AS_IT_IS),
     "reduce_min": _reduction(T.EXTREME, T.COMPETITION, signs=(-1,), **_AS_IT_IS),
     "cumsum": _rule(axes.across, T.CUMSUM, T.LINEAR, params="axis"),
     "cumprod": _rule(axes.across, T.KEEPS_FLAGS, T.LINEAR, params="axis"),
     **_each("cummax cummin", _rule(axes.across, params="axis", **_AS_IT_IS)),
     "cumlogsumexp": _rule(axes.across, T.COMPETITION, params="axis"),
-    **_each("reduce_window_max reduce_window_min", _rule(None, T.COMPETITION)),
     "dot_general": _rule(
-        None, T.DOT, T.MIXES, T.LINEAR, params="dimension_numbers precision", on_floats=floats.dot
+        axes.contracted,
+        *(T.DOT, T.MIXES, T.LINEAR),
+        params="dimension_numbers precision",
+        on_floats=floats.dot,
+    ),
+    "conv_general_dilated": _rule(axes.convolved, T.MIXES, params="dimension_numbers"),
+    "reduce_window_sum": _rule(axes.pooled, params="window_dimensions padding"),
+    **_each(
+        "reduce_window_max reduce_window_min",
+        _rule(axes.pooled, T.COMPETITION, params="window_dimensions padding"),
     ),
     **_each(
-        """conv_general_dilated ragged_dot_general scaled_dot fft cholesky cholesky_update eig eigh
+        """ragged_dot_general scaled_dot fft cholesky cholesky_update eig eigh
         geqp3 geqrf hessenberg householder_product lu lu_pivots_to_permutation ormqr qr schur svd
         symmetric_product triangular_solve tridiagonal tridiagonal_solve custom_linear_solve
         CustomRoot""",
@@ -205,7 +215,7 @@ RULES: dict[str, Rule] = {
     "rev": _rule(axes.across, T.REVERSAL, params="dimensions", moved=_ALL),
     "stack": _rule(axes.stacked, params="axis", moved=_ALL),
     "unstack": _rule(axes.reduced, params="axis", moved=_ALL),
-    "pad": _rule(None, moved=_ALL),
+    "pad": _rule(axes.padded, params="padding_config", moved=_ALL),
     # Reads and writes.
     "gather": _rule(
         axes.gathered,
@@ -227,15 +237,17 @@ RULES: dict[str, Rule] = {
     # Sources.
     "iota": _rule(None, T.RANGE, params="dimension"),
     "platform_index": _rule(None, T.PLATFORM),
+    "random_bits": _rule(axes.same, T.NOISE),
     **_each(
-        "random_bits raw_bits random_gamma random_poisson rng_bit_generator rng_uniform",
-        _rule(None, T.NOISE),
+        "raw_bits random_gamma random_poisson rng_bit_generator rng_uniform", _rule(None, T.NOISE)
     ),
+    **_each("random_split random_fold_in", _rule(axes.same, T.NEW_KEY)),
+    **_each("random_clone random_wrap random_unwrap", _rule(axes.leading, T.SAME_KEY)),
     # These are continuous in their floats, and an index is not followed through them.
     **_each(
-        """reduce reduce_window reduce_window_sum polynomial
+        """reduce_window polynomial
         select_and_gather_add select_and_scatter select_and_scatter_add random_gamma_grad
-        random_seed random_split random_fold_in random_clone random_wrap random_unwrap threefry2x32
+        random_seed threefry2x32
         threefry4x32 philox2x32 philox4x32 iota_2x32_shape to_edtype from_edtype
         psum psum_invariant pmax pmin pxor pmax_scatter pmin_scatter ppermute pbroadcast psend precv
         preduced all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all

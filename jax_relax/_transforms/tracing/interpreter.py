@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from jax import lax
+from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._transforms.graph import jaxprs
@@ -13,6 +13,8 @@ from jax_relax._transforms.graph.program import Block, Step, Value
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.tracing import guards
 from jax_relax._transforms.tracing.unfold import carry_span
+
+Notes = dict[int, Array]
 
 
 class Arrays(dict[Value, Any]):
@@ -23,15 +25,22 @@ class Arrays(dict[Value, Any]):
 
 
 class Scope:
-    """The arrays that are at hand, and a `total` to which the steps may add."""
+    """The arrays that are at hand, and the notes that steps have made, under their numbers.
 
-    def __init__(self, total: Any = None) -> None:
-        self.arrays, self.total, self._zero = Arrays(), total, total
+    Attributes:
+        notes: Those of this round of any loop. A loop that has ended has stacked its own.
+        earlier: The sums of those from its earlier rounds, for `Interpreter.blank_sums` alone.
+    """
+
+    def __init__(self) -> None:
+        self.arrays = Arrays()
+        self.notes: Notes = {}
+        self.earlier: Notes = {}
 
     def inner(self) -> Self:
         """For the body of a loop or branch, which closes over this one."""
         inner = copy.copy(self)
-        inner.arrays, inner.total = Arrays(self.arrays), self._zero
+        inner.arrays, inner.notes = Arrays(self.arrays), dict(self.notes)
         return inner
 
     def read(self, values: Iterable[Value]) -> list[Any]:
@@ -40,10 +49,6 @@ class Scope:
     def write(self, values: list[Value], arrays: list[Any], extras: Any = None) -> None:
         """The `extras` are those that `Interpreter.extras` gave for these values."""
         self.arrays.update(zip(values, arrays, strict=True))
-
-    def add(self, totals: Any) -> None:
-        if totals is not None:
-            self.total += totals.sum().astype(self.total.dtype)
 
 
 S = TypeVar("S", bound=Scope)
@@ -75,7 +80,7 @@ class Interpreter(Generic[S]):
 
     def step(self, step: Step, scope: S) -> None:
         if step not in self.opened:
-            scope.write(step.outputs, self.bind(step, scope.read(step.inputs)))
+            scope.write(step.outputs, self.bind(step, self.operands(step, scope)))
         elif step.has(Trait.CALL):
             self.run(step.blocks[0], scope)
         elif step.has(Trait.SCAN):
@@ -83,11 +88,14 @@ class Interpreter(Generic[S]):
         else:
             calls = [functools.partial(self._call, step, block, scope) for block in step.blocks]
             if step.has(Trait.COND):
-                *results, total = lax.switch(scope.arrays[step.inputs[0]], calls)
+                *results, notes = lax.switch(scope.arrays[step.inputs[0]], calls)
             else:
-                *results, total = jaxprs.checkpointed(step.eqn, calls[0])()
+                *results, notes = jaxprs.checkpointed(step.eqn, calls[0])()
             scope.write(step.outputs, *results)
-            scope.add(total)
+            scope.notes |= notes
+
+    def operands(self, step: Step, scope: S) -> list[Any]:
+        return scope.read(step.inputs)
 
     def bind(self, step: Step, args: list[Any]) -> list[Any]:
         if step not in self.singular:
@@ -99,13 +107,20 @@ class Interpreter(Generic[S]):
         """What else must cross the edge of a block, for the `values` to become the `targets`."""
         return None
 
-    def _call(self, step: Step, block: Block, scope: S) -> tuple[list[Any], Any, Any]:
+    def blank_notes(self, branching: Step) -> Notes:
+        """Zeros for the notes that any of its blocks makes."""
+        return {}
+
+    def blank_sums(self, loop: Step) -> Notes:
+        """Zeros for the sums that the loop must keep. Any further axes of a note come first."""
+        return {}
+
+    def _call(self, step: Step, block: Block, scope: S) -> tuple[list[Any], Any, Notes]:
         inner = scope.inner()
         self.run(block, inner)
-        total = inner.total
-        if total is not None:  # Under `shard_map`, all branches must vary over the same devices.
-            total = rules.batched_like(total, scope.read(step.inputs))
-        return inner.read(block.outputs), self.extras(inner, block.outputs, step.outputs), total
+        notes = {n: inner.notes.get(n, zero) for n, zero in self.blank_notes(step).items()}
+        results = inner.read(block.outputs), self.extras(inner, block.outputs, step.outputs)
+        return *results, _like_operands(notes, step, scope)
 
     def _scan(self, step: Step, scope: S) -> None:
         (block,), (start, stop) = step.blocks, carry_span(step)
@@ -116,21 +131,35 @@ class Interpreter(Generic[S]):
             return scope.read(values), *(self.extras(scope, values, each) for each in targets)
 
         # The next step and the code after the loop may want different extras of the carry.
-        def body(state: tuple[Any, ...], xs: tuple[Any, ...]) -> tuple[Any, Any]:
-            inner = scope.inner()
+        def body(both: tuple[Any, Notes], xs: tuple[Any, ...]) -> tuple[Any, Any]:
+            (state, sums), inner = both, scope.inner()
+            inner.earlier = scope.earlier | sums
             inner.write(carry, *state[:2])
             inner.write(slices, *xs)
             self.run(block, inner)
             updated, emitted = block.outputs[: len(carry)], block.outputs[len(carry) :]
-            ys = packed(inner, emitted, stacked), inner.total
-            return packed(inner, updated, carry, final), ys
+            notes = {n: note for n, note in inner.notes.items() if n not in scope.notes}
+            sums = {
+                n: x + notes[n].sum(tuple(range(notes[n].ndim - x.ndim))) for n, x in sums.items()
+            }
+            ys = packed(inner, emitted, stacked), notes
+            return (packed(inner, updated, carry, final), sums), ys
 
-        (last, _, extras), (ys, totals) = lax.scan(
+        sums = {n: scope.earlier.get(n, zero) for n, zero in self.blank_sums(step).items()}
+        ((last, _, extras), _), (ys, notes) = lax.scan(
             body,
-            packed(scope, step.inputs[start:stop], carry, final),
-            packed(scope, step.inputs[stop:], slices),
+            (
+                packed(scope, step.inputs[start:stop], carry, final),
+                _like_operands(sums, step, scope),
+            ),
+            (self.operands(step, scope)[stop:], self.extras(scope, step.inputs[stop:], slices)),
             **{name: step.params[name] for name in ("length", "reverse", "unroll")},
         )
         scope.write(final, last, extras)
         scope.write(stacked, *ys)
-        scope.add(totals)
+        scope.notes |= notes
+
+
+def _like_operands(notes: Notes, step: Step, scope: Scope) -> Notes:
+    """Under `shard_map`, all branches or rounds must vary over the same devices."""
+    return {n: rules.batched_like(note, scope.read(step.inputs)) for n, note in notes.items()}

@@ -90,7 +90,10 @@ class _Builder:
         rule = table.rule_of(name, params, helper, parent)
         params = {key: params[key] for key in rule.params}
         # A helper is traced once, so its own equations point to whoever called it first.
-        is_borrowed = parent and (parent.helper or parent.traceback is not _traceback(parent))
+        # Those in a sampler's own loop point to no caller at all.
+        is_borrowed = parent and (
+            parent.helper or parent.traceback is not _traceback(parent) or parent.place.sampler
+        )
         traceback = parent.traceback if parent and is_borrowed else jaxprs.traceback_of(eqn)
         step = Step(name, rule, eqn, parent, traceback, inputs, self._number(), params, helper)
         step.outputs = self._outputs(step)
