@@ -441,6 +441,10 @@ def spike(x):
 spike.defjvps(lambda tangent, *_: tangent)
 
 
+def in_our_switch(key, s):
+    return rx.switch(s[:2], [lambda s: 1.0 * bernoulli(key, chances(s)), jnp.sin], s).prod()
+
+
 def beside_other_noise(key, s):
     return bernoulli(key, chances(s[0])) * (jax.random.uniform(key) < 0.25)
 
@@ -563,6 +567,8 @@ def test_what_would_be_biased_is_refused_by_line_and_only_if_differentiated(fn, 
 
 
 def test_a_jump_behind_a_custom_rule_is_refused():
+    with pytest.raises(ValueError, match=f"at {place_of(in_our_switch, 'bernoulli')}: "):
+        jax.eval_shape(jax.grad(rx.expectation(in_our_switch), 1), KEY, S)
     mean = rx.expectation(lambda key, s: spike(noisy(key, s)).sum())
     with pytest.raises(ValueError, match=f"at {place_of(spike.fun, '> 0')}: .*derivative rule"):
         jax.eval_shape(jax.grad(mean, 1), KEY, S)
@@ -594,6 +600,7 @@ ORDINARY = {name: getattr(jax.nn, name) for name in ACTIVATIONS.split()} | {
     "ntxent": lambda x: optax.ntxent(jnp.tile(x, (2, 1)), np.tile(LABELS, 2)),
     "triplet": lambda x: optax.losses.triplet_margin_loss(x, -x, x**2),
     "ctc": lambda x: optax.ctc_loss(x[None], np.zeros((1, 2)), LABELS[None, 1:], np.zeros((1, 1))),
+    "our order": lambda x: rx.rank(x) + rx.sort(x) + rx.k_hot(x, 2, hard=False),
     "ours": lambda x: rx.one_hot(x, method="sparsemax", hard=False) * x,
 }
 

@@ -174,17 +174,20 @@ def _hidden_jumps(rule: Step, operands: list[Value]) -> Iterator[Step]:
     slope of its own in each operand; one that has none is being lent a surrogate's.
     """
     file = jaxprs.file_of(rule.params["jaxpr"])
-    if is_framework(file) or rule.place.ours:
+    if is_framework(file) and not rule.place.ours:
         return
     body = unfold(rule.params["jaxpr"])
     pairs = zip(body.main.inputs, rule.inputs, strict=True)
     inputs = [inner for inner, outer in pairs if outer in operands]
     analysis = Analysis(body, inputs, [body.main.outputs])
-    if is_installed(file) and analysis.gradients.upstream(body.main.outputs).issuperset(inputs):
+    has_slope = analysis.gradients.upstream(body.main.outputs).issuperset(inputs)
+    if has_slope and is_installed(file) and not rule.place.ours:
         return
     for step in body.steps:
         if trained := [value for value in step.inputs if analysis.trains[value]]:
             if step.has(Trait.CUSTOM_RULE):
                 yield from _hidden_jumps(step, trained)
+            elif rule.place.ours and not step.place.file:
+                continue  # Of this library's rules, only the user's code inside them is in doubt.
             elif recording.SAMPLE in step.scopes or _jumps(analysis, step):
                 yield step
