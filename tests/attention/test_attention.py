@@ -290,8 +290,8 @@ def test_grouped_keys_are_not_copied_for_each_head(transform):
             temporary_bytes(transform(lambda x, f=f: f(*x).var()), (query, key, key))
             for f in (rx.dot_product_attention, jax.nn.dot_product_attention)
         )
-    # Keys and values are each copied once, to zero any NaN.
-    assert ours <= 1.1 * theirs + 2 * 4 * key.size
+    # Keys and values are each copied once, to zero any NaN, and the scores may be kept once more.
+    assert ours <= 1.1 * theirs + 4 * (2 * key.size + 32 * 20_000)
 
 
 @pytest.mark.optimised
