@@ -71,7 +71,7 @@ class _Builder:
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
             if jaxprs.is_kept(eqn):
-                inner = self.block(eqn.params["jaxpr"], operands, parent, eqn)
+                inner = self.block(jaxprs.read(eqn)[1]["jaxpr"], operands, parent, eqn)
                 steps += inner.steps
                 outputs = inner.outputs
             else:
