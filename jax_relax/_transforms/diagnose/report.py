@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax_relax._transforms.analysis import Verdict
 from jax_relax._transforms.diagnose.blockers import Blocker, Kind
@@ -46,6 +46,11 @@ class Report:
     steps: list[DiscreteStep]
     measure: Callable[[], dict[str, Measurement]] = dataclasses.field(compare=False)
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A pickle or copy keeps the findings, and not the program that `measure` would run."""
+        *findings, _ = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return Report, (*findings, _needs_program)
+
     def __repr__(self) -> str:
         total = sum(
             map(len, [self.cut_off, self.partly_blocked, self.unused, self.unexamined, self.live])
@@ -84,6 +89,10 @@ class Report:
                 _field("    fix:    ", blocker.fix),
             ]
         return "\n".join(lines)
+
+
+def _needs_program() -> dict[str, Measurement]:
+    raise ValueError("A stored report holds no program to measure. Call rx.diagnose again.")
 
 
 def _field(label: str, text: str) -> str:
