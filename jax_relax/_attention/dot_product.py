@@ -35,6 +35,19 @@ def dot_product_attention(
 
     For each head, `method((scale * query @ key.T + bias) / temperature) @ value`.
 
+    The arguments that hide keys combine. An additive mask belongs in `bias`: as `mask` it is an
+    error, or gives NaN if it is traced. The scores outside a window are still computed.
+
+    Past `2 ** 20` scores on a CPU, and `2 ** 27` elsewhere, the queries are taken in chunks, which
+    the backward pass scores again. A symbolic length, in `jax.export`, is not chunked. A dense mask
+    or bias is read in place, though a bias that is differentiated has a gradient of its own size.
+    Grouped keys and values are not copied for each query head.
+
+    The fused kernels find each threshold to about 1e-4, which is below the rounding of their
+    dtypes. Where a query reads a single key, they leave about 1e-7 of the usual gradient, over the
+    temperature, in place of zero. An unmasked NaN reaches the same results as in XLA; it makes the
+    gradients of its head's queries and keys NaN, and leaves those of the values finite.
+
     Correia, Niculae and Martins (2019),
     [Adaptively Sparse Transformers](https://arxiv.org/abs/1909.00015).
 

@@ -50,6 +50,10 @@ def for_choice(logits: Logits) -> Array:
 
     A class whose gap is `x > 1` times the row's reach counts as only `x ** -4` of a class, so a
     stray one fades out of the fit. The term `1/m` keeps a short row's runner-up in a sparse map.
+
+    A choice learns only if other classes have weight, so the rule follows the winner's lead. The
+    spread of the scores would miss a winner far ahead of a crowd, as the nearest embedding is. The
+    rule needs no sort, and so streams in `lookup`.
     """
     scores, axis = logits.fixed, logits.axis
     negated = jnp.where(is_ordinary(scores), -scores, -jnp.inf)
@@ -84,6 +88,8 @@ def _reach(gaps: Array, widest: Array, best: Array, axis: int) -> Array:
     Ties with the best are left out: beside enough of them, every other class would be a stray. The
     divisor is one short, so that a chance near-tie cannot make one either. One gap could still
     sway a short row, so the widest of three or more is left out too.
+
+    So the fewer the classes, the further out a stray must be, and a row of three has none.
     """
     limits = jnp.finfo(gaps.dtype)
     rounding = _ROUNDING * float(limits.eps) * jnp.abs(best) + float(limits.tiny) ** 0.8

@@ -27,6 +27,14 @@ def gate(
     `z = logits / temperature`, the relaxation is `sigmoid(z)` for `"softmax"` and
     `clip((1 + z) / 2, 0, 1)` for `"sparsemax"`. The sampling methods give binary latents.
 
+    Softmax, sparsemax and entmax-1.5, with or without `Gumbel`, run in closed form with at most one
+    random number for each entry, as do `"categorical"` and `"reinmax"`. The other methods cost what
+    a two-class `one_hot` does.
+
+    For normal logits around 0, `temperature="auto"` is their standard deviation. It leaves out
+    infinities and padding such as -1e9. The gradient holds it fixed if the result is hard or has
+    only one entry.
+
     Bengio, Léonard and Courville (2013),
     [Estimating or Propagating Gradients Through Stochastic Neurons](https://arxiv.org/abs/1308.3432).
 

@@ -31,6 +31,10 @@ def quantize(
     `v` was clipped to. The step's gradient is not scaled, which an optimiser such as Adam does not
     need.
 
+    For signed `b` bits, `low` is `-2 ** (b - 1)` and `high` is `2 ** (b - 1) - 1`. An entry on the
+    first or last level has a gradient, so a step of `abs(x).max() / high` passes one to every
+    entry.
+
     Esser, McKinstry, Bablani, Appuswamy and Modha (2020),
     [Learned Step Size Quantization](https://arxiv.org/abs/1902.08153).
 

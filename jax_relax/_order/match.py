@@ -46,6 +46,22 @@ def match(
     to 1 and the longer to at most 1. It takes O(N ** 3) time. If the scaling does not converge,
     `P` and the gradient are NaN.
 
+    The scaling runs in the log domain, with Newton steps between Sinkhorn's sweeps, until each sum
+    is within 3e-6 of its target, or 3e-13 in float64. So weights and gradients are accurate
+    absolutely, and not each to its own size. A cold problem is first solved at a higher
+    temperature, which is then halved. The scaling has not converged if 300 steps at one temperature
+    leave a sum more than 1e-4 off. The backward pass solves one linear system, and keeps no
+    iterations.
+
+    The hard assignment comes from shortest augmenting paths, a sequential search that suits a CPU
+    better than a GPU. It is exact for 32-bit integers, and padding with a score such as -1e9 does
+    not change the real pairs. `hard=False` runs that search only if pairs are forbidden, or scores
+    lie more than 250 temperatures apart.
+
+    `temperature="auto"` follows how far the best score of each row on the shorter side leads the
+    rest. In a square matrix, offsets of whole rows or columns do not change it. The gradient of a 2
+    x 2 matrix holds it fixed.
+
     Mena, Belanger, Linderman and Snoek (2018),
     [Learning Latent Permutations with Gumbel-Sinkhorn Networks](https://arxiv.org/abs/1802.08665).
 

@@ -36,6 +36,8 @@ def quantile(
     It interpolates linearly in `sort(x, ...)` at the position `q * (n - 1)`, for `n` unmasked
     entries. `q` has a gradient too.
 
+    It takes O(N log N) time under softmax. Other methods take O(N) more for each `q`.
+
     Args:
         x: Real numbers of any shape. Infinities are values, and an unmasked NaN makes its row NaN.
         q: From 0 to 1: a number, or an array of them.

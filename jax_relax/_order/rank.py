@@ -34,6 +34,8 @@ def rank(
     The rank of item `i` is the sum over the others of `F((scores[i] - scores[j]) / temperature)`,
     where `F` is the Laplace distribution function. It takes O(N log N) time and linear memory.
 
+    Hard ranks are exact in float32 for up to `2 ** 24` items.
+
     Struski, Bednarczyk, Podolak and Tabor (2025), [LapSum](https://arxiv.org/abs/2503.06242).
 
     Args:

@@ -36,6 +36,13 @@ def through_solver(
     `s + temperature * gumbel`, and so returns a sample. `"perturbed"` has the gradient of the mean
     of `solve(s + temperature * noise)`.
 
+    Those shifts stop when the rest could add less than 5% to the gradient's effect. A value and
+    gradient take two solves and one for each shift, or two for a shift that the scores' offset
+    would round away. `Perturbed(n)` takes about `n` solves, and twice that if it is soft.
+
+    Each call traces `solve` again, so put `jit` around the training step. Under `vmap`, give each
+    instance its own key, and give a callback its `vmap_method`.
+
     There is no forward mode, and higher derivatives hold the solutions fixed.
 
     Vlastelica, Paulus, Musil, Martius and Rolínek (2020),

@@ -39,6 +39,14 @@ def sort(
     It is `permutation_matrix(x, ...) @ x`. Under softmax, with or without Gumbel noise, it takes
     O(N log N) time and linear memory; other methods take O(N ** 2) time.
 
+    The matrix is never held: under softmax the product is a running sum, and other methods go
+    through it in chunks. With Gumbel noise each entry gets one draw, so the hard order is a
+    Plackett-Luce sample, best first when `descending=True`.
+
+    Hard ties keep their order, and soft ties share. The gradient at a tie is the one-sided gradient
+    for that order, so it can pull equal entries apart. Padding by a value such as -1e9 is an entry
+    like any other, but its distance is left out of a fitted temperature.
+
     Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
 
     Args:
@@ -135,6 +143,8 @@ def permutation_matrix(
     """The matrix that sorts, smoothed: row `i` weighs the items by how near they are to slot `i`.
 
     Row `i` is `method(-|sorted[i] - scores| / temperature)`. Rows sum to 1; columns need not.
+
+    It takes O(N ** 2) time and memory. Ties, padding and noise are treated as in `sort`.
 
     Prillo and Eisenschlos (2020), [SoftSort](https://arxiv.org/abs/2006.16038).
 

@@ -35,6 +35,8 @@ def argmax(
     It is `one_hot(logits, ...) @ arange(N)`: the exact index when hard, the expected index when
     soft. The gradient therefore treats the classes as ordered; for unordered ones use `one_hot`.
 
+    Float32 holds whole numbers only up to `2 ** 24`, so a longer axis is refused.
+
     Chapelle and Wu (2010), Gradient Descent Optimization of Smoothed Information Retrieval
     Metrics.
 

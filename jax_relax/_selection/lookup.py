@@ -47,7 +47,11 @@ def lookup(
 
     `"l2"` is as exact as distances computed directly, and finds the nearest key even where their
     squares overflow or vanish. It takes a matrix product, and computes them directly only for the
-    queries whose choice or weights its rounding could change.
+    queries whose choice or weights its rounding could change. A `precision` below the default gives
+    that exactness up.
+
+    Each leaf of `values` that is soft or differentiated scores the keys once more, so join float
+    leaves into one array where speed matters. For the winning indices, pass `jnp.arange(N)`.
 
     Rabe and Staats (2021),
     [Self-attention Does Not Need O(n^2) Memory](https://arxiv.org/abs/2112.05682).

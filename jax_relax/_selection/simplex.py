@@ -60,6 +60,10 @@ def sparsemax(
 
     `p = max(z - tau, 0)`, with `z = logits / temperature` and `tau` such that `p` sums to 1.
 
+    The fused kernels compute the gradient from the weights as they were returned, so in half
+    precision it carries their rounding. They refuse symbolic shapes, and transpose a class axis
+    that is not last if it is longer than 32.
+
     Martins and Astudillo (2016), [From Softmax to Sparsemax](https://arxiv.org/abs/1602.02068).
 
     Args:
@@ -96,6 +100,10 @@ def entmax(
 
     `p = max((alpha - 1) z - tau, 0) ** (1 / (alpha - 1))`, with `z = logits / temperature` and
     `tau` such that `p` sums to 1.
+
+    Above alpha 2 it is ill-conditioned at the edge of its support, and its accuracy has no
+    guarantee. The tests hold its L1 error to 1e-5 at alpha 2.5 and 3 on 50,000 classes, and up to
+    alpha 50 on 12 classes.
 
     Peters, Niculae and Martins (2019),
     [Sparse Sequence-to-Sequence Models](https://arxiv.org/abs/1905.05702).

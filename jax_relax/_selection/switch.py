@@ -44,6 +44,9 @@ def switch(
     all of them run. A derivative runs them all, to compare their results, but as in `lax.switch`
     only the chosen one passes a gradient to what it reads.
 
+    Since a hard call's branches cannot change state, give dropout a key, and keep batch
+    normalisation outside them.
+
     Liu, Simonyan and Yang (2019), [DARTS](https://arxiv.org/abs/1806.09055), choose a network's
     operations this way.
 

@@ -42,6 +42,8 @@ def k_hot(
     `clip(z - tau, 0, 1)` for `"sparsemax"`, where `tau` makes it sum to `k`. `"gumbel_softmax"`
     samples without replacement. At `k=1` this is `one_hot`.
 
+    It relaxes the whole set at once, and does not make `k` choices in turn as `gather_top_k` does.
+
     Martins and Kreutzer (2017), [Learning What's Easy](https://aclanthology.org/D17-1036/); Kool,
     van Hoof and Welling (2019), [Stochastic Beams](https://arxiv.org/abs/1903.06059).
 

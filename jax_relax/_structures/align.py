@@ -41,6 +41,8 @@ def align(
     Soft-DTW is `-align(-costs, hard=False).score`. It takes `N * M` operations, or with a band,
     its width times `N + M`.
 
+    A band of 1 or more always leaves a path.
+
     Cuturi and Blondel (2017), [Soft-DTW](https://arxiv.org/abs/1703.01541); Kim, Kim, Kong and
     Yoon (2020), [Glow-TTS](https://arxiv.org/abs/2005.11129).
 

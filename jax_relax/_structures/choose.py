@@ -22,6 +22,18 @@ Total = Callable[[Any], Array]
 class Structure(NamedTuple):
     """A chosen structure and its score.
 
+    A hard choice is one of the best structures at a tie, and has the gradient of the soft choice. A
+    hard score has its own true gradient, and a sample's score is that of the sample.
+
+    A forbidden entry gets exactly zero weight and gradient, and an instance with no structure left
+    has no gradient. An entry of `+inf` is used, and the rest of the structure is chosen as usual.
+    An unmasked NaN makes only its own instance NaN.
+
+    The built-in recurrences run in float32 at least, and are recentred at each step: the marginals
+    of a chain of 20,000 steps are within 3e-5 of float64. Marginals and their gradients are
+    accurate absolutely, and not each to its own size. The score is rounded to the dtype of the
+    inputs, so cast half precision to float32 for a loss that subtracts two scores.
+
     Attributes:
         choice: In the shape of the scores: 1 at each entry that the structure uses, and 0
             elsewhere. With `hard=False`, the probability that the entry is used.

@@ -35,6 +35,13 @@ def viterbi(
     States `y` score `sum(emissions[t, y[t]]) + sum(transitions[y[t], y[t + 1]])`. A CRF's loss is
     the soft score less that of the gold sequence. It takes `T * K * K` operations.
 
+    To score the first and last states, add to those steps' emissions.
+
+    A sparse method makes most marginals exactly 0. Its result depends on the order of the maxima,
+    so tied structures need not share equally. The methods that are not named below have no meaning
+    for a structure, and are refused. `temperature="auto"` fits one temperature to each instance, by
+    the rule of `one_hot` over all its allowed entries.
+
     Lafferty, McCallum and Pereira (2001), Conditional Random Fields; Mensch and Blondel (2018),
     [Differentiable Dynamic Programming](https://arxiv.org/abs/1802.03676).
 

@@ -17,6 +17,8 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
     are those of `jax_relax.nnx.attention_fn`, without `rngs`. Flax passes on its mode only if the
     layer has dropout; otherwise a method that draws noise needs `deterministic` here.
 
+    Flax passes no step either, so to anneal the temperature, pass `temperature=schedule(step)`.
+
     Correia, Niculae and Martins (2019),
     [Adaptively Sparse Transformers](https://arxiv.org/abs/1909.00015).
 

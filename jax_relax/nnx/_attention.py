@@ -21,6 +21,21 @@ class attention_fn(Attention, RelaxedModule):
     module, so that it can learn a temperature or an alpha, of shape `[heads, 1, 1]` for one per
     head, and follow `train` and `eval`. If it neither learns nor draws noise, it has no state.
 
+    A query that sees no key gives zeros, where Flax averages the masked values. Masked keys and
+    values may hold NaN, but Flax's projections multiply them in the backward pass, so zero the
+    padding before you train.
+
+    Memory is linear in the length, unless `sow_weights`, a method that draws noise or a custom
+    einsum needs the whole matrix. Dropout keeps a byte for each weight that it draws, so that it
+    drops the ones that Flax would.
+
+    Flax's cache does not pass on a query's position, so decoding refuses `is_causal` and
+    `local_window_size`. The cache's own mask is causal, and a window goes in `mask`.
+
+    Flax passes on its mode only if the layer has dropout; otherwise turn the noise off with
+    `eval()` or `nnx.view`. To anneal the temperature, build this with an array as its temperature,
+    and assign `layer.attention_fn.temperature = schedule(step)` in the training step.
+
     Correia, Niculae and Martins (2019),
     [Adaptively Sparse Transformers](https://arxiv.org/abs/1909.00015).
 

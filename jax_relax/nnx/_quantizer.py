@@ -31,6 +31,19 @@ class VectorQuantizer(Quantizer, RelaxedModule):
 
     `decode(codes)` returns the vectors of integer codes, and `current_codebook()` all of them.
 
+    In `decode`, -1 gives zeros, and any other code out of range is an error, or NaN if it is
+    traced. An unmasked NaN gets the code -1, and shows in `quantized` and `loss`. With every token
+    masked, the loss is 0 and nothing is updated.
+
+    A call quantises with the codebook as it stands, and then updates it, leaving out inputs that
+    are not finite. Each input restarts at most one code, so no key is needed, and that code gets
+    the mean count. A code that is no longer chosen restarts after about `2.3 / (1 - decay)` steps;
+    with many more codes than tokens in a batch, use a `decay` nearer to 1.
+
+    Under the rotation trick a zero input has its gradient copied, a zero code passes none, and an
+    input exactly opposite its code has it reflected. The factors in `"auto"` are those at which
+    each map trained a codebook better.
+
     van den Oord, Vinyals and Kavukcuoglu (2017),
     [Neural Discrete Representation Learning](https://arxiv.org/abs/1711.00937); Fifty et al.
     (2025), [Restructuring Vector Quantization with the Rotation Trick](https://arxiv.org/abs/2410.06424).
@@ -127,6 +140,9 @@ class ResidualQuantizer(Residual, VectorQuantizer):
     is the sum of the stages'. `copy_gradient` and `rotation_trick` apply once, from the sum of the
     codes to the inputs. `decode(codes)` returns that sum, to which a code of -1 adds nothing.
 
+    To decode at a lower bit rate, set the later stages' codes to -1. A relaxation's gradient
+    runs through every stage, and `"auto"` fits a temperature at each.
+
     Zeghidour et al. (2021), [SoundStream](https://arxiv.org/abs/2107.03312).
 
     It takes the arguments of `VectorQuantizer`, which hold for every stage, and:
@@ -160,6 +176,9 @@ class ScalarQuantizer(Scalar, nnx.Module):
 
     A code numbers the `prod(levels)` vectors, with the first feature as its least significant
     digit. It is computed in float32 at least. `decode(codes)` returns the vectors.
+
+    A feature's values are `(arange(L) - L // 2) / (L // 2)`: -1 and 0 for two levels, and -1, 0 and
+    1 for three. There must be fewer than `2 ** 31` codes.
 
     Mentzer et al. (2024), [Finite Scalar Quantization](https://arxiv.org/abs/2309.15505).
 

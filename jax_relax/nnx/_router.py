@@ -32,6 +32,21 @@ class TopKRouter(Router, RelaxedModule, _InFeatures):
     With a `capacity_factor`, the result's `dispatch` and `combine` move the tokens to their experts
     and back. The loss counts the assignments before any is dropped.
 
+    A dropped slot has a gate of 0, and the token's other gates are not renormalised. With no
+    `eval_capacity_factor`, no token's result in evaluation depends on the others in its call, and
+    the experts run on `num_experts * tokens` places.
+
+    `temperature="auto"` is fitted to each token's logits for all the experts that it may choose.
+    The gates then follow the ratios of the gaps between those logits. Between only two experts they
+    follow just their order, and the gradient holds the temperature fixed, so that the router still
+    learns.
+
+    In the loss, `num_experts` counts only the experts that some token may choose. A token with
+    fewer than `k` experts has indices of -1 and gates of 0 in its last slots, and one with none is
+    padding. A token with a logit of NaN, or of `-inf` after an overflow, has NaN gates and takes no
+    place. An additive mask is an error; if it is traced, the loss and the tokens with a negative
+    entry are NaN.
+
     Shazeer et al. (2017), [Outrageously Large Neural Networks](https://arxiv.org/abs/1701.06538);
     Fedus, Zoph and Shazeer (2021), [Switch Transformers](https://arxiv.org/abs/2101.03961);
     Zoph et al. (2022), [ST-MoE](https://arxiv.org/abs/2202.08906), for the z-loss.

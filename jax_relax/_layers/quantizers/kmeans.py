@@ -40,6 +40,8 @@ def kmeans_init(
 
     With fewer distinct inputs than codes, each gets a code, and the spare codes start near them.
 
+    Inside a compact Linen module, `kmeans_init(x)` fits the batch that `init` is given.
+
     Arthur and Vassilvitskii (2007), k-means++: The Advantages of Careful Seeding.
 
     Args:
