@@ -60,7 +60,7 @@ else
 endif
 
 timings: $(VENV)/installed-bench
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python -m benchmarks.timings.speed $(ARGS)
 
 # An environment of its own: with the CUDA compiler and no GPU, JAX warns at every start.
 bench-plan:
@@ -70,7 +70,7 @@ bench-plan-kernels:
 	$(WITH_TRITON) .venv-kernels/installed-kernels plan ARGS="--only fused $(ARGS)"
 
 plan: $(VENV)/installed-plan
-	$(BIN)/python benchmarks/plan.py $(ARGS)
+	$(BIN)/python -m benchmarks.compilation.plan $(ARGS)
 
 COMPILE := $(BIN)/uv pip compile pyproject.toml --quiet --group build --universal --upgrade \
 	--no-annotate --no-emit-package jax-relaxations --custom-compile-command "make constraints"

@@ -5,6 +5,7 @@ as it ends, so an error, a crash, a hang or a missing package costs only that ro
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -23,16 +24,17 @@ ENDS = {"kernels": 0.2, "functions": 0.55, "demo": 0.65, "timings": 1.0}
 SECONDS, SECONDS_FOR_A_ROW = 450, 90
 
 
-def serve(connection):
+def serve(connection, rows):
     """A worker's loop. Only workers import JAX, so the parent outlives whatever happens to it."""
-    sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
+    sys.path.insert(0, str(ROOT))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     while True:
         function, arguments = connection.recv()
         try:
-            import device_rows
-
-            answer = {"status": "ok", **getattr(device_rows, function)(*arguments)}
+            answer = {
+                "status": "ok",
+                **getattr(importlib.import_module(rows), function)(*arguments),
+            }
         except ImportError as error:
             answer = {"status": "skipped", "note": str(error)}
         except Exception as error:
@@ -42,9 +44,10 @@ def serve(connection):
 
 
 class Worker:
-    """A process that calls the functions of `device_rows`, and is replaced after any failure."""
+    """A process that calls the functions of the module `rows`, and is replaced after a failure."""
 
-    process = None
+    def __init__(self, rows="benchmarks.device_rows"):
+        self.rows, self.process = rows, None
 
     def ask(self, seconds, function, *arguments):
         if seconds <= 0:
@@ -52,7 +55,7 @@ class Worker:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, theirs = context.Pipe()
-            self.process = context.Process(target=serve, args=(theirs,), daemon=True)
+            self.process = context.Process(target=serve, args=(theirs, self.rows), daemon=True)
             self.process.start()
             theirs.close()
         try:

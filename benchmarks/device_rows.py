@@ -3,14 +3,13 @@
 import importlib.metadata
 from functools import partial
 
-import calls
 import jax
 import numpy as np
-import peers
-import speed
-from timing import Jax, race
 
 import jax_relax as rx
+from benchmarks.compilation import calls
+from benchmarks.timings import peers, speed
+from benchmarks.timings.timing import Jax, race
 from jax_relax._core.implementations import kernels_run_here
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "scikit-learn", "jax-triton", "triton")

@@ -1,9 +1,9 @@
 """The calls that the compile matrix and `benchmarks/device.py` share."""
 
-import calls
 import pytest
 
 import jax_relax as rx
+from benchmarks.compilation import calls
 
 # Types that other calls use or return, and reports, which are made on the host.
 NOTHING_TO_COMPILE = {"Method", "Rows", "Span", "Structure", "compare_methods", "diagnose"} | {

@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 
-import device
-import device_rows
 import numpy as np
 import pytest
+
+from benchmarks import device, device_rows
 
 # As on a machine that has only JAX. Python runs this file as it starts, in each worker too.
 BARE = "import sys; sys.modules.update(dict.fromkeys(['flax', 'optax', 'sklearn', 'jax_triton']))"
@@ -59,9 +59,9 @@ def run(section, name, small):
 @pytest.fixture
 def run_rows(tmp_path, monkeypatch):
     """Runs rows that do what they are named, in a worker that needs no JAX."""
-    (tmp_path / "device_rows.py").write_text(STAND_IN)
+    (tmp_path / "stand_in.py").write_text(STAND_IN)
     monkeypatch.syspath_prepend(tmp_path)
-    worker = device.Worker()
+    worker = device.Worker("stand_in")
 
     def run(names, seconds):
         deadline, results = time.monotonic() + seconds, device.Results(tmp_path)

@@ -8,13 +8,13 @@ import math
 import re
 from functools import partial
 
-import cards
 import jax
 import pytest
-from peers import KEY
-from timing import value_and_gradient
 
 import jax_relax as rx
+from benchmarks.compilation import cards
+from benchmarks.timings.peers import KEY
+from benchmarks.timings.timing import value_and_gradient
 
 Type = jax.ShapeDtypeStruct
 

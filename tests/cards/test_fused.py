@@ -4,15 +4,15 @@ import functools
 import math
 import re
 
-import cards
 import jax
 import jax_triton
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from timing import value_and_gradient
 
 import jax_relax as rx
+from benchmarks.compilation import cards
+from benchmarks.timings.timing import value_and_gradient
 
 Type = jax.ShapeDtypeStruct
 entmax = functools.partial(rx.entmax, implementation="fused")

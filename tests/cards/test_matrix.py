@@ -3,10 +3,11 @@
 import functools
 import itertools
 
-import calls
 import jax
 import pytest
-from cards import A100, H100, L4, T4
+
+from benchmarks.compilation import calls
+from benchmarks.compilation.cards import A100, H100, L4, T4
 
 KERNEL_CALLS = calls.kernel_calls("fused")
 # Where XLA's products are most particular.

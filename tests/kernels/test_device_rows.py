@@ -1,8 +1,9 @@
 """The rows of `benchmarks/device.py` that a CPU alone would skip."""
 
-import device_rows
 import jax
 import pytest
+
+from benchmarks import device_rows
 
 
 @pytest.mark.parametrize("name", ["sparsemax of 8 classes", "dot_product_attention, width 64"])

@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
-import published
 import pytest
 from checking import assert_close
 
 import jax_relax as rx
+from benchmarks.experiments import published
 
 ALIVE = [
     "distrax.Bernoulli.sample",

@@ -6,14 +6,14 @@ import math
 import time
 from functools import partial
 
-import cards  # isort: skip (it sets JAX's environment)
+from benchmarks.compilation import cards  # isort: skip (it sets JAX's environment)
 
 import jax
 import jax.numpy as jnp
-from peers import KEY, idiom
-from timing import value_and_gradient
 
 import jax_relax as rx
+from benchmarks.timings.peers import KEY, idiom
+from benchmarks.timings.timing import value_and_gradient
 
 SIZE = 2**25
 Type = jax.ShapeDtypeStruct

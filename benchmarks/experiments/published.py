@@ -1,9 +1,9 @@
 """Runs `relax(ops="all")` on functions from other packages, none of which has a gradient as it is.
 
-Run `python benchmarks/published.py`, with the `test` extra on Python 3.11. For each function it
-prints whether the gradient came alive, a warning said what is left, or the package stops the
-gradient itself. Anything else is a fault. Each row of `X` counts as an input, and a function is
-alive only if every row that can change its result gets a gradient.
+It needs the `integration` extra on Python 3.11. For each function it prints whether the gradient
+came alive, a warning said what is left, or the package stops the gradient itself. Anything else is
+a fault. Each row of `X` counts as an input, and a function is alive only if every row that can
+change its result gets a gradient.
 """
 
 import collections

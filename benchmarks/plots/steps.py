@@ -53,4 +53,4 @@ if __name__ == "__main__":
         below.legend(frameon=False, fontsize=8, ncols=3, loc="upper center", columnspacing=0.8)
     for axes, label in zip(grid[:, 0], ["value", "gradient"] * 2, strict=True):
         axes.set_ylabel(label)
-    figure.savefig(Path(__file__).parent.parent / "docs/images/steps.png", dpi=100)
+    figure.savefig(Path(__file__).parents[2] / "docs/images/steps.png", dpi=100)

@@ -32,4 +32,4 @@ if __name__ == "__main__":
     grid[0, 0].set_ylabel("weight")
     grid[1, 0].set_ylabel("gradient of the best weight")
     grid[0, 0].legend(frameon=False)
-    figure.savefig(Path(__file__).parent.parent / "docs/images/maps.png", dpi=110)
+    figure.savefig(Path(__file__).parents[2] / "docs/images/maps.png", dpi=110)

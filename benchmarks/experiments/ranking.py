@@ -7,15 +7,10 @@ other is that of `examples/sort_numbers.py`.
 import contextlib
 import functools
 import io
-import sys
-from pathlib import Path
-
-import jax
-import jax.numpy as jnp
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import common
+import jax
+import jax.numpy as jnp
 import sort_numbers
 
 import jax_relax as rx

@@ -6,20 +6,15 @@ of distilgpt2, which it downloads, beside a quantiser written by hand.
 
 import argparse
 import functools
-import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
+import common
+import gpt2
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-
-import common
-import gpt2
 
 import jax_relax as rx
 

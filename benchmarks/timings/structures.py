@@ -9,10 +9,10 @@ from importlib.util import find_spec
 import jax
 import jax.numpy as jnp
 import numpy as np
-import timing
-from timing import Jax, Torch
 
 import jax_relax as rx
+from benchmarks.timings import timing
+from benchmarks.timings.timing import Jax, Torch
 
 BATCH, STATES, FEATURES = 32, 32, 8
 

@@ -1,26 +1,21 @@
 """Times `relax` and `expectation` against the same written by hand, and `diagnose`.
 
-Run `python benchmarks/time_transforms.py` on a quiet machine.
+Run `python -m benchmarks.timings.transforms` on a quiet machine.
 """
 
 import functools
 import statistics
-import sys
 import time
-from pathlib import Path
 
+import binary_vae
+import common
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+import pointer_decoder
 
 import jax_relax as rx
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-
-import binary_vae
-import common
-import pointer_decoder
 
 BATCH_SIZES = (64, 1024)
 ROUNDS, SECONDS_PER_ROUND = 15, 0.05

@@ -5,18 +5,13 @@ A cell is the median over the seeds, with their range. Only the gradient differs
 
 import argparse
 import functools
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 
 import jax_relax as rx
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-
-import tasks
+from benchmarks.experiments import tasks
 
 TASKS = {"VAE": tasks.Vae, "Quantiser": tasks.Quantiser, "Game": tasks.Game, "Subset": tasks.Subset}
 METHODS = {

@@ -1,4 +1,4 @@
-"""Draws the results of `speed.py --json FILE` into docs/images/speed.png."""
+"""Draws the results of `timings/speed.py --json FILE` into docs/images/speed.png."""
 
 import argparse
 import json
@@ -35,4 +35,4 @@ if __name__ == "__main__":
         draw(axes, run["results"][name])
         axes.set_title(name)
     panels[0].set_ylabel(f"ms for value and gradient, {run['device']}")
-    figure.savefig(Path(__file__).parent.parent / "docs/images/speed.png", dpi=110)
+    figure.savefig(Path(__file__).parents[2] / "docs/images/speed.png", dpi=110)

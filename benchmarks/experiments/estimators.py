@@ -12,9 +12,9 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import Jax, race
 
 import jax_relax as rx
+from benchmarks.timings.timing import Jax, race
 
 VARIABLES, CLASSES, PROBLEMS = 3, 8, 5
 METHODS = {

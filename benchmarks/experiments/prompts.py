@@ -5,18 +5,12 @@ It prints the best loss per token of any prompt that a search met. It downloads 
 
 import argparse
 import functools
-import sys
-from pathlib import Path
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import gpt2
 import hard_prompt
-from training import leave_one_out
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 STEPS = 150
 METHODS_AND_RATES = [
@@ -28,6 +22,12 @@ METHODS_AND_RATES = [
     ("categorical", 0.3),
     ("reinmax", 0.3),
 ]
+
+
+def leave_one_out(losses, log_probabilities):
+    """Its gradient is that of `rx.expectation`, which would not say which sample was best."""
+    advantages = jax.lax.stop_gradient(losses - losses.mean()) / (len(losses) - 1)
+    return losses.mean() + advantages @ log_probabilities
 
 
 def with_score_function(weights, sentence, key, steps, learning_rate):

@@ -10,9 +10,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import value_and_gradient
 
 import jax_relax as rx
+from benchmarks.timings.timing import value_and_gradient
 
 DTYPES = ("float32", "bfloat16", "float16")
 # Few classes, since the code for a short row grows with its length.

@@ -11,10 +11,10 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
-import peers
-from timing import Jax, race
 
 import jax_relax as rx
+from benchmarks.timings import peers
+from benchmarks.timings.timing import Jax, race
 
 CLASSES = (8, 128, 1024, 32_768)
 
@@ -159,7 +159,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     default_size = 2**20 if jax.default_backend() == "cpu" else 2**25
     parser.add_argument("--size", type=int, default=default_size, help="logits per call")
-    parser.add_argument("--json", type=Path, help="also write the results here, for plot_speed.py")
+    parser.add_argument("--json", type=Path, help="also write the results here, for plots/speed.py")
     args = parser.parse_args()
 
     device = jax.devices()[0].device_kind

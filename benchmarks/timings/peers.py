@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import jax
 import jax.numpy as jnp
 from jax import lax
-from timing import Jax, Torch
 
 import jax_relax as rx
+from benchmarks.timings.timing import Jax, Torch
 
 ON_GPU = jax.default_backend() == "gpu"
 WANTED = ["softjax", "entmax", "torch", *(["jax_triton", "adasplash"] if ON_GPU else [])]

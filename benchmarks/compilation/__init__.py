@@ -1,0 +1,1 @@
+"""Compilation for an NVIDIA card that need not be there. tests/cards is built on this."""

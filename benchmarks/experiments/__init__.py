@@ -1,0 +1,1 @@
+"""Experiments on how good the gradients are: what they train, and their bias and noise."""
