@@ -18,7 +18,7 @@ demo: $(VENV)/installed-examples
 test: $(VENV)/installed-test
 	$(PYTEST) -m quick $(ARGS)
 
-test-all: $(VENV)/installed-test
+test-all: $(VENV)/installed-integration
 	$(PYTEST) $(ARGS)
 
 test-newest:
@@ -40,7 +40,7 @@ cards: $(VENV)/installed-kernels
 test-gpu:
 	$(WITH_TRITON) kernels-on-gpu
 
-kernels-on-gpu: $(VENV)/installed-kernels
+kernels-on-gpu: $(VENV)/installed-kernels $(VENV)/installed-integration
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) tests/kernels $(ARGS)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) $(ARGS)
 
@@ -72,13 +72,15 @@ bench-plan-kernels:
 plan: $(VENV)/installed-plan
 	$(BIN)/python -m benchmarks.compilation.plan $(ARGS)
 
-COMPILE := $(BIN)/uv pip compile pyproject.toml --quiet --group build --universal --upgrade \
+# `make constraints UPGRADE=` keeps every pin that still fits.
+UPGRADE ?= --upgrade
+COMPILE := $(BIN)/uv pip compile pyproject.toml --quiet --group build --universal $(UPGRADE) \
 	--no-annotate --no-emit-package jax-relaxations --custom-compile-command "make constraints"
 
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(COMPILE) $(addprefix --extra=,test lint docs bench plan prompt) --python-version 3.11 -o constraints.txt
-	$(COMPILE) --extra=kernels --extra=bench --python-version 3.12 -o constraints-triton.txt
+	$(COMPILE) $(addprefix --extra=,integration lint docs bench plan prompt) --python-version 3.11 -o constraints.txt
+	$(COMPILE) $(addprefix --extra=,kernels integration bench) --python-version 3.12 -o constraints-triton.txt
 
 $(VENV)/installed-%: pyproject.toml $(wildcard constraints*.txt) | $(BIN)/python
 	$(INSTALL) editables hatchling

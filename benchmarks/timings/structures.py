@@ -1,6 +1,6 @@
 """Times the value and gradient of soft-DTW and of a CRF's log-partition, beside their peers.
 
-It needs `pip install ott-jax pytorch-crf`; a peer that is not installed is left out.
+The `bench` extra has the peers, OTT and pytorch-crf. One that is not installed is left out.
 """
 
 import argparse

@@ -2,7 +2,6 @@
 
 import itertools
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,10 @@ import jax_relax as rx
 
 S, T, KEY = np.float32([0.3, 1, -0.5]), np.float32([1, 5, -2]), jax.random.key(0)
 MASK = np.array([True, False, True])
+
+
+def distrax():
+    return pytest.importorskip("distrax")
 
 
 def table(index):
@@ -114,10 +117,10 @@ SAMPLERS = {
         DISTINCT,
     ),
     "distrax.Categorical": (
-        lambda k, s: of_class(s, distrax.Categorical(probs=softmax(s) * MASK).sample(seed=k)),
+        lambda k, s: of_class(s, distrax().Categorical(probs=softmax(s) * MASK).sample(seed=k)),
         MASKED,
     ),
-    "distrax.Bernoulli": (lambda k, s: of_flags(s, distrax.Bernoulli(s).sample(seed=k)), FLAGS),
+    "distrax.Bernoulli": (lambda k, s: of_flags(s, distrax().Bernoulli(s).sample(seed=k)), FLAGS),
 }
 
 

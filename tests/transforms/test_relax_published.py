@@ -1,6 +1,5 @@
 """`relax` on code from other packages, as it is published."""
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +8,9 @@ import pytest
 from checking import assert_close
 
 import jax_relax as rx
-from benchmarks.experiments import published
+
+distrax = pytest.importorskip("distrax")
+published = pytest.importorskip("benchmarks.experiments.published")
 
 ALIVE = [
     "distrax.Bernoulli.sample",

@@ -2,7 +2,6 @@
 
 import warnings
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -350,11 +349,13 @@ def test_a_loop_over_data_stays_out_of_the_way():
 
 @pytest.mark.parametrize("transform", [lambda f, x: rx.relax(f)(x), rx.diagnose])
 def test_inside_a_haiku_transform_is_refused(transform):
+    hk = pytest.importorskip("haiku")
     with pytest.raises(ValueError, match=r"inside hk\.transform.*apply"):
         hk.transform(lambda x: transform(lambda x: table(hk.Linear(3)(x).argmax()), x)).init(KEY, S)
 
 
 def test_a_pure_function_inside_a_haiku_transform_is_relaxed():
+    hk = pytest.importorskip("haiku")
     model = hk.transform(
         lambda: rx.relax(lambda s: table(s.argmax()))(hk.get_parameter("s", (3,), init=jnp.zeros))
     )
