@@ -55,7 +55,7 @@ from jax_relax._transforms.expectation import expectation
 from jax_relax._transforms.relax import relax
 from jax_relax._transforms.straight_through import straight_through
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Categorical",
