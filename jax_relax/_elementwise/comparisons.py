@@ -12,7 +12,7 @@ from jax_relax._core.temperature import Temperature
 from jax_relax._core.two_floats import exactly
 from jax_relax._elementwise.decision import decide
 from jax_relax._elementwise.fitting import fit_to_array
-from jax_relax._methods.protocol import Method, draws_sample
+from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options, logits_spec
 
 
@@ -235,7 +235,7 @@ def exceeds(a: Array, b: Array, options: Options, *, or_equal: bool) -> Array:
 
 def _made_exact(gated: Array, exact: Array, options: Options) -> Array:
     """A hard gate's derivatives on the exact answer, which differs from its value at a tie."""
-    if not options.hard or draws_sample(options.method):
+    if not options.hard or options.traits.draws_sample:
         return gated
     rule = rules.register_hard(
         lambda gated, exact: jnp.where(jnp.isnan(gated), gated, exact),

@@ -7,11 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._methods.entmax import Entmax
-from jax_relax._methods.protocol import Method
-from jax_relax._methods.softmax import Softmax
-from jax_relax._methods.sparsemax import Sparsemax
-
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +38,9 @@ def _entmax15_slope(z: Array) -> Array:
 # Past its reach the sigmoid's slope underflows even in float64.
 SIGMOID = Curve(jax.nn.sigmoid, _sigmoid_slope, reach=750.0)
 
-# By exact type, since a subclass may have weights of its own.
-CURVES: dict[type[Method], Curve] = {
-    Softmax: SIGMOID,
-    Sparsemax: Curve(lambda z: (1 + z) / 2, lambda z: jnp.full_like(z, 0.5), reach=1.0),
-    type(Entmax(1.5).checked()): Curve(_entmax15_weight, _entmax15_slope, reach=2.0),
+# By the alpha of entmax.
+CURVES: dict[float | None, Curve] = {
+    1: SIGMOID,
+    1.5: Curve(_entmax15_weight, _entmax15_slope, reach=2.0),
+    2: Curve(lambda z: (1 + z) / 2, lambda z: jnp.full_like(z, 0.5), reach=1.0),
 }

@@ -13,9 +13,6 @@ from jax_relax._core.checks import is_positive, working_dtype
 from jax_relax._core.logits import nan_where
 from jax_relax._elementwise.curves import CURVES, SIGMOID, Curve
 from jax_relax._elementwise.fitting import fit_to_array
-from jax_relax._methods.categorical import Categorical
-from jax_relax._methods.gumbel import Gumbel
-from jax_relax._methods.reinmax import ReinMax
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
 
@@ -30,16 +27,13 @@ def decide(logits: Array, options: Options) -> Array:
             # An additive mask, which could not be refused while it was traced.
             logits += nan_where(lax.broadcast_to_rank(options.where < 0, logits.ndim), logits.dtype)
     options = fit_to_array(options, logits)
-    clean, method = logits, options.method
-    if type(method) is Gumbel and type(method.base) in CURVES:
-        logits, method = logits + logistic_noise(options.key, logits), method.base
-    if type(method) in CURVES:
-        rule, curve, on = _along_curve, CURVES[type(method)], logits > 0
-    elif type(method) in (Categorical, ReinMax):
-        rule = _reinmax if type(method) is ReinMax else _along_curve
-        curve, on = SIGMOID, logits + logistic_noise(options.key, logits) > 0
-    else:
+    clean, traits = logits, options.traits
+    curve = SIGMOID if traits.second_order else CURVES.get(traits.fixed_alpha)
+    if curve is None or (traits.draws_sample and not traits.samples_softmax):
         return _as_two_classes(logits, options)
+    noisy = logits + logistic_noise(options.key, logits) if traits.draws_sample else logits
+    logits, on = noisy if traits.adds_noise else logits, noisy > 0
+    rule = _reinmax if traits.second_order else _along_curve
     temperature = lax.broadcast_to_rank(jnp.asarray(options.temperature, logits.dtype), logits.ndim)
     if recording.is_on() and options.draws_hard_sample:
         logs = jax.nn.log_sigmoid(jnp.where(on, 1, -1) * jnp.where(jnp.isfinite(clean), clean, 0))

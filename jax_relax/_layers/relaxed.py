@@ -14,8 +14,7 @@ from jax_relax._layers import learned
 from jax_relax._layers.annealing import as_annealed, scheduled
 from jax_relax._layers.noisy import Noisy
 from jax_relax._methods.names import as_method
-from jax_relax._methods.protocol import Method
-from jax_relax._methods.reinmax import ReinMax
+from jax_relax._methods.protocol import Method, traits_of
 
 Schedule = Callable[[Any], Any]
 
@@ -71,7 +70,7 @@ class Relaxed(Noisy):
             )
         if check_flag("learn_temperature", self.learn_temperature):
             learned.check_initial_temperature(temperature, self.min_temperature)
-            if isinstance(method, ReinMax):
+            if traits_of(method).second_order:
                 warnings.warn(
                     "learn_temperature=True cannot learn with ReinMax, which gives its temperature "
                     "no gradient. Use a schedule, or method='gumbel_softmax'.",

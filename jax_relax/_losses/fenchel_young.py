@@ -11,8 +11,8 @@ from jax_relax._core.checks import check_per_row, check_real, is_float, result_d
 from jax_relax._core.compiled import compiled
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.fenchel_young import FenchelYoung
-from jax_relax._methods.mapped import map_of
 from jax_relax._methods.projection import Projection
+from jax_relax._methods.protocol import map_of
 from jax_relax._selection.options import Options
 
 

@@ -11,8 +11,7 @@ from jax import Array
 from jax_relax._core.maps import Map
 from jax_relax._core.reductions import class_ids, first_true, row_max
 from jax_relax._core.rows import Rows
-from jax_relax._methods.mapped import Mapped
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Mapped, Method, Traits
 from jax_relax._methods.softmax import Softmax, SoftmaxMap
 
 _MAX_CLASSES_IN_ONE_BLOCK = 32
@@ -43,6 +42,9 @@ class Categorical(Mapped):
         assert rows.key is not None
         uniform = jax.random.uniform(rows.key, rows.pivot.shape, rows.logits.dtype)
         return _quantile(jnp.exp(rows.logits - rows.pivot), uniform)
+
+    def _traits(self) -> Traits:
+        return Traits(chooses=True, samples_softmax=True, alpha=1)
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return SoftmaxMap()

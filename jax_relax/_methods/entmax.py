@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from jax_relax._core.checks import concrete
 from jax_relax._core.maps import Map
 from jax_relax._methods.entmax_maps import Entmax15Map, EntmaxMap
-from jax_relax._methods.mapped import Mapped
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Mapped, Method, Traits
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
 
@@ -58,6 +57,9 @@ class Entmax(Mapped):
     def is_valid(self) -> Array:
         return jnp.greater_equal(self.alpha, 1) & jnp.isfinite(self.alpha)
 
+    def _traits(self) -> Traits:
+        return Traits(alpha=self.alpha)
+
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return EntmaxMap(self.alpha)
 
@@ -67,6 +69,9 @@ class _Entmax15(Mapped):
     """Entmax at alpha 1.5, where every power is a square or a square root."""
 
     supports_k_hot: ClassVar[bool] = True
+
+    def _traits(self) -> Traits:
+        return Traits(alpha=1.5)
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return Entmax15Map()

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_relax._core.rows import Rows
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, Traits, overrides, traits_of
 from jax_relax._methods.softmax import Softmax
 
 
@@ -56,9 +56,12 @@ class Gumbel(Method):
     def weights(self, rows: Rows) -> Array:
         return self.base.weights(rows)
 
+    def _traits(self) -> Traits:
+        base = traits_of(self.base)
+        return base._replace(adds_noise=True, samples_softmax=not base.chooses)
+
     def _after_noise(self) -> Method:
-        # A subclass may have hooks of its own.
-        return self.base if type(self) is Gumbel else self
+        return self if overrides(self, Gumbel, "choose", "weights") else self.base
 
     def without_noise(self) -> Method:
         return self.base

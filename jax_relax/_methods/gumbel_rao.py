@@ -16,7 +16,7 @@ from jax_relax._core.reductions import class_ids, row_sum
 from jax_relax._core.rules import stand_in
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.monte_carlo import sample_mean
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, Traits
 from jax_relax._methods.softmax import SoftmaxMap
 
 
@@ -49,6 +49,9 @@ class GumbelRao(Categorical):
     def checked(self) -> Method:
         check_count("num_samples", self.num_samples)
         return self
+
+    def _traits(self) -> Traits:
+        return Traits(chooses=True, samples_softmax=True)
 
     def _map(self, key: Array | None, index: Array | None) -> maps.Map:
         return _GumbelRaoMap(key, index, self.num_samples)

@@ -7,7 +7,7 @@ from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._methods.gumbel_rao import GumbelRao
 from jax_relax._methods.perturbed import Perturbed
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._methods.reinmax import ReinMax
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
@@ -45,8 +45,8 @@ def as_method(method: str | Method) -> Method:
 
 def check_softmax(function: str, method: Method, alternative: str) -> None:
     """For a function whose relaxation is defined under softmax alone, with or without noise."""
-    inner = method._after_noise()
-    if type(inner) is not Softmax:
+    if (traits := traits_of(method)).fixed_alpha != 1 or traits.chooses:
+        inner = method._after_noise()
         name = next((n for n, m in METHODS.items() if type(m.checked()) is type(inner)), None)
         given = type(inner).__name__.strip("_") + (f" ({name!r})" if name else "")
         raise ValueError(

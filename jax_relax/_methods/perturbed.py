@@ -12,9 +12,8 @@ from jax_relax._core.checks import check_count
 from jax_relax._core.largest import top_k
 from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import class_ids, row_sum
-from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.monte_carlo import sample_mean
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Mapped, Method
 from jax_relax._methods.softmax import Softmax
 
 # No noise bridges a gap this wide, so a score further from the pivot would add only variance.

@@ -1,14 +1,46 @@
-"""The class that every method extends."""
+"""The class that every method extends, and what a method can declare of itself."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import pytrees
+from jax_relax._core import maps, pytrees
+from jax_relax._core.checks import concrete
 from jax_relax._core.reductions import first_true
-from jax_relax._core.rows import Rows
+from jax_relax._core.rows import Rows, as_logits
+
+
+class Traits(NamedTuple):
+    """What a method's hooks do. A caller that has a closed form or a kernel asks this.
+
+    Attributes:
+        adds_noise: It has a `logit_noise`.
+        chooses: Its `choose` may pick another class than the largest.
+        samples_softmax: Its hard choice is an exact sample from `softmax(logits)`.
+        alpha: Its `weights` are entmax's at this alpha: 1 for softmax and 2 for sparsemax.
+        second_order: Its `weights` are Heun's correction of softmax's, as in ReinMax.
+    """
+
+    adds_noise: bool = False
+    chooses: bool = False
+    samples_softmax: bool = False
+    alpha: ArrayLike | None = None
+    second_order: bool = False
+
+    @property
+    def draws_sample(self) -> bool:
+        """Whether the hard choice can be other than the largest logit."""
+        return self.adds_noise or self.chooses
+
+    @property
+    def fixed_alpha(self) -> float | None:
+        """`alpha`, if it is one number that is known while tracing."""
+        alpha = None if self.alpha is None else concrete("alpha", self.alpha)
+        return None if alpha is None or alpha.ndim else float(alpha)
 
 
 class Method(abc.ABC):
@@ -78,12 +110,48 @@ class Method(abc.ABC):
         """False, per row, where a traced field is out of range; those rows become NaN."""
         return True
 
+    def _traits(self) -> Traits:
+        """What the hooks of this class do. Read it through `traits_of`."""
+        return Traits()
+
     def _after_noise(self) -> "Method":
         """The method whose `choose` and `weights` this one's come down to."""
         return self
 
 
-def draws_sample(method: Method) -> bool:
-    """Whether the hard choice can be other than the largest logit."""
-    kind = type(method)
-    return kind.logit_noise is not Method.logit_noise or kind.choose is not Method.choose
+class Mapped(Method):
+    """A built-in method, whose relaxation is a `Map` and runs along the caller's own axis."""
+
+    @abc.abstractmethod
+    def _map(self, key: Array | None, index: Array | None) -> maps.Map:
+        """The relaxation, given the call's key and the class that was chosen in each row."""
+
+    def weights(self, rows: Rows) -> Array:
+        logits = as_logits(rows)
+        method = jax.tree.map(lambda field: jnp.asarray(field, logits.dtype), self)
+        return maps.solve_and_evaluate(method._map(rows.key, rows.index), logits)
+
+
+def traits_of(method: Method) -> Traits:
+    """What the method's class declares, less what a subclass has changed with its own hooks."""
+    traits = method._traits()
+    declarer = next(cls for cls in type(method).__mro__ if "_traits" in vars(cls))
+    if overrides(method, declarer, "logit_noise"):
+        traits = traits._replace(adds_noise=True, samples_softmax=False)
+    if overrides(method, declarer, "choose"):
+        traits = traits._replace(chooses=True, samples_softmax=False)
+    if overrides(method, declarer, "weights"):
+        traits = traits._replace(alpha=None, second_order=False)
+    return traits
+
+
+def map_of(method: Method, key: Array | None, index: Array | None) -> maps.Map | None:
+    """The method's `Map`; None if its weights are the user's."""
+    if isinstance(method, Mapped) and not overrides(method, Mapped, "weights"):
+        return method._map(key, index)
+    return None
+
+
+def overrides(method: Method, base: type, *hooks: str) -> bool:
+    """Whether the method has its own version of any of these hooks of a base class."""
+    return any(getattr(type(method), hook) is not getattr(base, hook) for hook in hooks)

@@ -9,6 +9,7 @@ from jax_relax._core import maps
 from jax_relax._core.logits import Logits
 from jax_relax._core.reductions import centred, class_ids, entry_at
 from jax_relax._methods.categorical import Categorical
+from jax_relax._methods.protocol import Traits
 from jax_relax._methods.softmax import SoftmaxMap
 
 
@@ -34,6 +35,9 @@ class ReinMax(Categorical):
         >>> print(jax.grad(first)(jnp.zeros(2)))
         [ 0.25 -0.25]
     """
+
+    def _traits(self) -> Traits:
+        return Traits(chooses=True, samples_softmax=True, second_order=True)
 
     def _map(self, key: Array | None, index: Array | None) -> maps.Map:
         assert index is not None

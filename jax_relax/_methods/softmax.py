@@ -11,8 +11,8 @@ from jax_relax._core.maps import Cotangents, Map
 from jax_relax._core.reductions import row_sum
 from jax_relax._core.search import Tally, quotient
 from jax_relax._core.threshold import Curve
-from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.projection import Projection, jacobian_product
+from jax_relax._methods.protocol import Mapped, Traits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,9 @@ class Softmax(Mapped):
     """
 
     supports_k_hot: ClassVar[bool] = True
+
+    def _traits(self) -> Traits:
+        return Traits(alpha=1)
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return SoftmaxMap()

@@ -10,8 +10,8 @@ from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Map
 from jax_relax._core.search import Tally, quotient
 from jax_relax._core.threshold import Curve
-from jax_relax._methods.mapped import Mapped
 from jax_relax._methods.polynomial import Polynomial
+from jax_relax._methods.protocol import Mapped, Traits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,9 @@ class Sparsemax(Mapped):
     """
 
     supports_k_hot: ClassVar[bool] = True
+
+    def _traits(self) -> Traits:
+        return Traits(alpha=2)
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return _SparsemaxMap()

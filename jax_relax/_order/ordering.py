@@ -14,8 +14,7 @@ from jax_relax._core.checks import is_float, is_positive
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Auto, for_order
-from jax_relax._methods.gumbel import Gumbel
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._order.laplace import Points
 from jax_relax._selection import hooks
 from jax_relax._selection.choice import Outcome
@@ -65,7 +64,8 @@ class Ordering:
         unit = dataclasses.replace(options, temperature=jnp.ones((), scores.dtype))
         logits = (unit if is_auto else options).logits(scores)
         method = options.per_row(options.method, logits.dtype)
-        if (noise := hooks.noise(method, logits, options.key)) is not None:
+        noise = hooks.noise(method, logits, options.key) if options.traits.adds_noise else None
+        if noise is not None:
             extra = noise if extra is None else extra + noise
         keep = jnp.ones((1,) * scores.ndim, bool) if logits.keep is None else logits.keep
         keep = jnp.broadcast_to(keep, (*keep.shape[:-1], scores.shape[-1]))
@@ -145,10 +145,10 @@ def items_back(x: Array, axes: ClassAxes) -> Array:
 
 def check_orders(function: str, method: Method) -> None:
     """Refuses a method that picks one item in a way of its own."""
-    inner = method.base if type(method).choose is Gumbel.choose else method  # type: ignore[attr-defined]
-    if type(inner).choose is not Method.choose:
+    if traits_of(method).chooses:
+        name = type(method._after_noise()).__name__
         raise ValueError(
-            f"{type(inner).__name__} draws a single class, so {function} has no meaning for it. "
+            f"{name} draws a single class, so {function} has no meaning for it. "
             "Use method='gumbel_softmax' for a sampled order."
         )
 

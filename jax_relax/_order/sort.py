@@ -13,7 +13,6 @@ from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
-from jax_relax._methods.softmax import Softmax
 from jax_relax._order.matrix_rows import choices, read_slots
 from jax_relax._order.ordering import Ordering, at, check_orders, items_back, items_last
 from jax_relax._order.running_means import cluster_centre, read_sorted, row_centre
@@ -202,7 +201,7 @@ def _soft_values(x: Array, ordering: Ordering, slots: Array | None) -> Array:
     # back afterwards.
     finite = jnp.where(is_remote(x), 0, x)
     outcome = ordering.outcome(ordering.slots if slots is None else slots)
-    if type(ordering.method) is Softmax:
+    if ordering.options.traits.fixed_alpha == 1:
         centre = cluster_centre if ordering.items.residues is None else row_centre
         result = read_sorted(finite[..., None], ordering, centre)[..., 0]
         result = result if slots is None else at(result, slots)
@@ -218,7 +217,7 @@ def _soft_values(x: Array, ordering: Ordering, slots: Array | None) -> Array:
 
 def read_in_order(values: PyTree, ordering: Ordering, batch_dims: int) -> PyTree:
     """Each leaf `[*batch, N, *features]` as `[*batch, *queries, N, *features]`."""
-    if type(ordering.method) is Softmax:
+    if ordering.options.traits.fixed_alpha == 1:
         return map_tables(lambda table: read_sorted(table, ordering), values, batch_dims)
     return read_slots(values, ordering, ordering.slots, batch_dims)
 

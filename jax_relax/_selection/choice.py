@@ -12,10 +12,7 @@ from jax_relax._core import maps, recording, rules
 from jax_relax._core.largest import top_k
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.reductions import class_ids, peak
-from jax_relax._methods.categorical import Categorical
-from jax_relax._methods.gumbel import Gumbel
-from jax_relax._methods.mapped import map_of
-from jax_relax._methods.protocol import Method, draws_sample
+from jax_relax._methods.protocol import Method, map_of, traits_of
 from jax_relax._selection import hooks
 from jax_relax._selection.options import Options
 
@@ -56,12 +53,13 @@ class Choice:
         Calls that differ in `slot` share their noise but sample independently in `choose`.
         """
         clean, method = logits, options.per_row(options.method, logits.dtype)
-        logits = hooks.add_noise(method, logits, options.key)
+        if options.traits.adds_noise:
+            logits = hooks.add_noise(method, logits, options.key)
         method = method._after_noise()
         pivot, index = peak(logits.fixed, logits.axis)
         if logits.k > 1:
             pivot = logits.pivot()
-        if type(method).choose is not Method.choose:
+        if options.traits.chooses:
             # `sample_mean` folds small numbers into the key, so slots count down from the top.
             key = options.key
             key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(slot))
@@ -110,10 +108,7 @@ def _recorded(
     sampler: Method, clean: Logits, index: Array, method: Method, noisy: Logits
 ) -> tuple[Array, Method, Logits]:
     """Tells `expectation` of a hard sample, and returns the last three arguments."""
-    kind = type(sampler)
-    is_gumbel = type(sampler) is Gumbel and not draws_sample(sampler.base)
-    is_categorical = kind.choose is Categorical.choose and kind.logit_noise is Method.logit_noise
-    if not (is_gumbel or is_categorical):
+    if not traits_of(sampler).samples_softmax:
         return index, method, recording.unknown_sample(noisy)
     last = functools.partial(jnp.moveaxis, source=clean.axis, destination=-1)
     order = last(index) if clean.k == 1 else lax.top_k(last(noisy.fixed), clean.k)[1]

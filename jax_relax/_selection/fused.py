@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_relax._core import maps, rules
-from jax_relax._core.checks import concrete, is_float, result_dtype
+from jax_relax._core.checks import is_float, result_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.implementations import kernels_run_here, refuse
 from jax_relax._core.logits import Logits
 from jax_relax._core.temperature import Auto
 from jax_relax._methods.entmax import Entmax
-from jax_relax._methods.mapped import map_of
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, map_of, traits_of
 from jax_relax._methods.sparsemax import Sparsemax
 from jax_relax._selection.one_hot import class_weights
 from jax_relax._selection.options import Options, logits_spec
@@ -23,15 +22,15 @@ from jax_relax._selection.options import Options, logits_spec
 
 def fixed_alpha(method: Method) -> float | None:
     """The alpha of a method that the kernels have: 1.5 or 2. None for any other."""
-    if type(method) is Sparsemax:
-        return 2.0
-    alpha = concrete("alpha", method.alpha) if type(method) is Entmax else None
-    return float(alpha) if alpha is not None and alpha.ndim == 0 and alpha in (1.5, 2) else None
+    traits = traits_of(method)
+    is_known = traits.fixed_alpha in (1.5, 2) and not traits.draws_sample
+    return traits.fixed_alpha if is_known else None
 
 
 def lacking_in_method(method: Method, forward_mode: bool) -> dict[str, bool]:
     """For `refuse`."""
-    if type(method) is Entmax:
+    traits = traits_of(method)
+    if traits.alpha is not None and traits.fixed_alpha not in (1, 1.5, 2):
         name = "an alpha that is traced, an array, or other than 1.5 and 2"
     else:
         name = f"the method {type(method).__name__}, only 'sparsemax' and 'entmax15'"

@@ -11,8 +11,6 @@ from jax_relax._methods.protocol import Method
 
 def noise(method: Method, logits: Logits, key: Array | None) -> Array | None:
     """The noise that the method adds to the logits, if it has any."""
-    if type(method).logit_noise is Method.logit_noise:
-        return None
     drawn = _classes_last(method, logits).logit_noise(as_rows(logits, logits.pivot(), key))
     return None if drawn is None else _classes_back(drawn, logits)
 

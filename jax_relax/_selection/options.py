@@ -17,7 +17,7 @@ from jax_relax._core.products import Products, check_precision
 from jax_relax._core.sharding import spec_of
 from jax_relax._core.temperature import Auto, Temperature, for_choice
 from jax_relax._methods.names import as_method
-from jax_relax._methods.protocol import Method, draws_sample
+from jax_relax._methods.protocol import Method, Traits, traits_of
 
 
 @jax.tree_util.register_dataclass
@@ -102,8 +102,12 @@ class Options:
         return jax.tree.map(lambda x: self.axes.merge(jnp.asarray(x).astype(dtype)), tree)
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.method)
+
+    @property
     def draws_hard_sample(self) -> bool:
-        return self.hard and self.key is not None and draws_sample(self.method)
+        return self.hard and self.key is not None and self.traits.draws_sample
 
     def logits(self, values: Array, *, k: int = 1) -> Logits:
         """The logits with one class axis, their mask, and a temperature that is NaN if invalid."""
@@ -134,7 +138,7 @@ class Options:
         scores = lax.stop_gradient(scores) if self.hard else scores
         temperature = self.temperature.scale * rules.recomputed_unless_saved(rule)(*scores)
         # A sample's noise has a scale of 1, whatever that of the scores.
-        return jnp.maximum(temperature, 1) if draws_sample(self.method) else temperature
+        return jnp.maximum(temperature, 1) if self.traits.draws_sample else temperature
 
     def row_spec(self, logits: Array, *, keepdims: bool = False) -> PartitionSpec:
         """The sharding of a result with one value per row."""

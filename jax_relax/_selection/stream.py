@@ -17,7 +17,6 @@ from jax_relax._core.jax_internals import without_scan3
 from jax_relax._core.logits import nan_where
 from jax_relax._core.products import Products, pairwise
 from jax_relax._core.temperature import Auto
-from jax_relax._methods.protocol import draws_sample
 from jax_relax._selection.choice import Choice, Outcome
 from jax_relax._selection.distances import Distances
 from jax_relax._selection.options import Options
@@ -62,7 +61,7 @@ class Stream:
     def outcome(self) -> Outcome:
         """The hard choice of each query."""
         options = self.options
-        if isinstance(options.temperature, Auto) and not draws_sample(options.method):
+        if isinstance(options.temperature, Auto) and not options.traits.draws_sample:
             # The best key is the same at any temperature, so none is fitted.
             options = dataclasses.replace(options, temperature=jnp.ones((), self.queries.dtype))
         return dataclasses.replace(self, options=options).map(lambda choice: choice.outcome)

@@ -19,10 +19,8 @@ from jax_relax._core.axes import Axis, ClassAxes
 from jax_relax._core.reductions import class_ids, peak
 from jax_relax._core.rows import Rows
 from jax_relax._core.tsallis import deformed_log
-from jax_relax._methods.entmax import Entmax
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._methods.softmax import Softmax
-from jax_relax._methods.sparsemax import Sparsemax
 
 
 class Best:
@@ -54,14 +52,14 @@ class Smooth(Best):
     temperature: Array
 
     def along(self, x: Array, axis: int) -> Array:
-        if type(self.method) is not Softmax:
+        if traits_of(self.method).fixed_alpha != 1:
             return _sparse_max(jnp.moveaxis(x, axis, -1), self.temperature, self.method)
         top, others = _split(x, axis)
         rest = self._mass(others, top).sum(axis)
         return top.squeeze(axis) + self.temperature * jnp.log1p(rest)
 
     def of(self, *candidates: Array) -> Array:
-        if type(self.method) is not Softmax:
+        if traits_of(self.method).fixed_alpha != 1:
             return self(jnp.stack(candidates), axis=0)
         top, others = _split_few(candidates)
         rest = functools.reduce(jnp.add, (self._mass(x, top) for x in others))
@@ -131,7 +129,7 @@ def _weights(x: Array, temperature: Array, method: Method) -> Array:
 
 def _bonus(weights: Array, temperature: Array, method: Method) -> Array:
     """The temperature times the entropy."""
-    alpha: Any = 2.0 if isinstance(method, Sparsemax) else getattr(method, "alpha", Entmax.alpha)
+    alpha: Any = traits_of(method).alpha
     logs = deformed_log(jnp.log(jnp.where(weights > 0, weights, 1)), alpha - 1)
     return -temperature * (weights * logs).sum(-1) / alpha
 

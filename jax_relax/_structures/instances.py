@@ -13,14 +13,10 @@ from jax.typing import ArrayLike
 
 from jax_relax._core import checks
 from jax_relax._core.sharding import spec_of
-from jax_relax._methods.categorical import Categorical
-from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.names import METHODS
-from jax_relax._methods.protocol import Method
+from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._selection.options import Options
 from jax_relax._structures.choose import Structure, any_entry
-
-_SMOOTHING = {Entmax, *(type(Entmax(alpha).checked()) for alpha in (1, 1.5, 2))}
 
 
 def check_scores(name: str, scores: ArrayLike, *axes: str) -> Array:
@@ -39,8 +35,11 @@ def check_scores(name: str, scores: ArrayLike, *axes: str) -> Array:
 def check_method(function: str, method: str | Method, *, can_sample: bool = True) -> None:
     """Refuses a method that has no smooth maximum. Anything else is left to `Options`."""
     given = METHODS.get(method) if isinstance(method, str) else method
-    allowed = _SMOOTHING | ({Categorical} if can_sample else set())
-    if isinstance(given, Method) and type(given) not in allowed:
+    if not isinstance(given, Method):
+        return
+    traits = traits_of(given.checked())
+    is_exact_sample = can_sample and traits.samples_softmax and not traits.adds_noise
+    if traits.alpha is None or (traits.draws_sample and not is_exact_sample):
         name = repr(method) if isinstance(method, str) else type(method).__name__
         sample = "'categorical' for an exact sample" if can_sample else "an Entmax"
         raise ValueError(

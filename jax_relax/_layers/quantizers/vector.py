@@ -28,14 +28,14 @@ from jax_relax._layers.quantizers.codes import (
 from jax_relax._layers.quantizers.gradients import with_copied_gradient, with_rotated_gradient
 from jax_relax._layers.relaxed import CallOptions, Relaxed, Schedule
 from jax_relax._layers.tokens import Tokens, cast, check_dtype, serial_numbers
+from jax_relax._methods.protocol import traits_of
 from jax_relax._methods.softmax import Softmax
-from jax_relax._methods.sparsemax import Sparsemax
 from jax_relax._selection.lookup import lookup
 
 # Rows of about unit length, as in Flax's `Embed`.
 default_codebook_init = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
 # The multiples of `"auto"` at which a codebook trains best: a sparser map needs a longer reach.
-_AUTO_SCALES: dict[type, float] = {Softmax: 0.5, Sparsemax: 2.0}
+_AUTO_SCALES_BY_ALPHA: dict[float | None, float] = {1: 0.5, 2: 2.0}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -203,7 +203,8 @@ def _read(
     scored = (held_at_zero(x, options["temperature"], jnp.float32) for x in (queries, codebook))
     keywords: dict[str, Any] = {**options, "score": "l2", "where": keep, "precision": precision}
     if isinstance(options["temperature"], str) and options["temperature"] == "auto":
-        keywords["temperature"] = Auto(_AUTO_SCALES.get(type(options["method"]._after_noise()), 1))
+        alpha = traits_of(options["method"]).fixed_alpha
+        keywords["temperature"] = Auto(_AUTO_SCALES_BY_ALPHA.get(alpha, 1))
     read: Callable[..., Any] = functools.partial(lookup, *scored, **keywords)
     serials = serial_numbers(len(codebook))
     if options["hard"]:
