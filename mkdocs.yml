@@ -29,27 +29,30 @@ plugins:
             show_bases: false
             docstring_section_style: list
 nav:
-  - Getting started: index.md
+  - Tutorial: index.md
+  - Find your job: jobs.md
   - Guides:
       - Which method?: which-method.md
+      - Temperature: temperature.md
       - Recipes: recipes.md
       - Gates, comparisons and rounding: gates.md
       - Sorting, matching and solvers: order.md
       - Structured choices: structures.md
-      - Attention and fused kernels: attention.md
+      - Sparse attention: attention.md
       - Custom gradients: custom-gradients.md
       - Dead gradients: dead-gradients.md
       - Revive a gradient: relax.md
       - Unbiased gradients: expectation.md
-      - Flax: flax.md
+      - Flax modules: flax.md
       - Quantisers: quantizers.md
       - Router: router.md
       - Many devices: many-devices.md
-  - Reference:
-      - Numerical contract: contract.md
-      - Cards: cards.md
-      - Performance: performance.md
       - Troubleshooting: troubleshooting.md
+  - Reference:
       - API: api.md
       - Flax API: api-flax.md
+      - Numerical contract: contract.md
+      - Training results: results.md
+      - Performance: performance.md
+      - Cards: cards.md
       - Architecture: architecture.md

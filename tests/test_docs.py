@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FILE = "model.py"
 BLOCK = re.compile(
     r"^```python\n(.*?)^```\n(?:\n```text title=\"Output\"\n(.*?)^```)?", re.S | re.M
 )
@@ -22,8 +21,9 @@ PAGES = [
 def test_blocks_run_and_print_what_the_page_shows(page, capsys, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for code, shown in BLOCK.findall(page.read_text()):
-        # Reports and warnings quote the line, by this file name.
-        monkeypatch.setitem(linecache.cache, FILE, (len(code), None, code.splitlines(), FILE))
-        exec(compile(code, FILE, "exec", dont_inherit=True), vars(module))
+    for number, (code, shown) in enumerate(BLOCK.findall(page.read_text())):
+        # Reports and warnings quote a line, perhaps of an earlier block, and name its file.
+        file = f"{page.stem}/{number}/model.py"
+        monkeypatch.setitem(linecache.cache, file, (len(code), None, code.splitlines(), file))
+        exec(compile(code, file, "exec", dont_inherit=True), vars(module))
         assert capsys.readouterr().out == shown

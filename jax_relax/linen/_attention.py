@@ -18,6 +18,7 @@ class attention_fn(Attention, RelaxedModule, kw_only=True):
     layer has dropout; otherwise a method that draws noise needs `deterministic` here.
 
     Flax passes no step either, so to anneal the temperature, pass `temperature=schedule(step)`.
+    `implementation="fused"` refuses a custom einsum.
 
     Correia, Niculae and Martins (2019),
     [Adaptively Sparse Transformers](https://arxiv.org/abs/1909.00015).
