@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -57,7 +58,9 @@ def switch(
         *operands: The arguments of every branch.
         method: As in `one_hot`.
         temperature: As in `one_hot`.
-        where: `[N]`, as in `one_hot`. With every branch masked, the result is zeros.
+        where: `[N]`, as in `one_hot`. With every branch masked, the result is zeros. A soft call
+            whose mask is traced still differentiates a masked branch for what it closes over, so
+            pass as an operand any array for which its slope may be infinite.
         hard: If False, return the weighted mean of the results.
         key: As in `one_hot`.
         forward_mode: As in `one_hot`.
@@ -79,8 +82,7 @@ def switch(
         calls = [functools.partial(_run, branch, operands) for branch in branches]
         results = _lazily_stacked(calls, logits, options)
     else:
-        pairs = zip(branches, _visible(logits, options), strict=True)
-        results = _stacked([_run_if(visible, branch, operands) for branch, visible in pairs])
+        results = _all_stacked(branches, operands, _visible(logits, options), where)
     return gather_checked(results, logits, options, batch_dims=0)
 
 
@@ -176,6 +178,26 @@ def _has_finite_slope(call: Callable[[], PyTree]) -> Array:
 def _stacked(results: Sequence[PyTree]) -> PyTree:
     _check_alike(results)
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+
+
+def _all_stacked(
+    branches: Sequence[Callable[..., PyTree]], operands: tuple[Any, ...], visible: Array, where: Any
+) -> PyTree:
+    """Every result. The branches may change state, so they cannot be traced for their closures.
+
+    Only a mask that is known now can therefore keep a NaN derivative from what they close over.
+    """
+    known = [np.broadcast_to(mask, visible.shape) for mask in (visible, where) if _is_known(mask)]
+    results = []
+    for n, branch in enumerate(branches):
+        result = _run_if(visible[n], branch, operands)
+        results.append(result if all(mask[n] for mask in known) else lax.stop_gradient(result))
+    return _stacked(results)
+
+
+def _is_known(mask: Any) -> bool:
+    leaves = jax.tree.leaves(mask)
+    return bool(leaves) and not any(isinstance(x, jax.core.Tracer) for x in leaves)
 
 
 def _lazily_stacked(calls: Branches, logits: Array, options: Options) -> PyTree:

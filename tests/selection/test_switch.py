@@ -94,6 +94,17 @@ def test_a_masked_branch_may_be_nan(hard, forward_mode):
         assert_close(slopes(x, np.float32([9, 1, -np.inf])), (np.cos(x), np.zeros(3)))
 
 
+@pytest.mark.parametrize("forward_mode", [False, True])
+def test_a_soft_branch_that_is_known_to_be_masked_may_close_over_anything(forward_mode):
+    def run(x, logits, where=None):
+        branches = [lambda: jnp.sqrt(x), lambda: jnp.sin(x)]
+        return rx.switch(logits, branches, where=where, hard=False, forward_mode=forward_mode)
+
+    slope = (jax.jacfwd if forward_mode else jax.grad)(run, (0, 1))
+    assert_close(jax.jit(lambda *x: slope(*x, [False, True]))(0.0, LOGITS[:2]), (1, np.zeros(2)))
+    assert_close(slope(0.0, np.float32([-np.inf, 0])), (1, np.zeros(2)))
+
+
 @pytest.mark.parametrize("hard", [False, True])
 def test_an_auto_temperature_ignores_the_units_of_the_logits(hard):
     def run(logits, scale):
