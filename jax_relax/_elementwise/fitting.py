@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core.temperature import Auto, held_where, is_ordinary, or_one, padding_bound
+from jax_relax._elementwise.strays import shares
 from jax_relax._selection.options import Options
 
 # Times the mean distance, this is the deviation of normal numbers about the threshold. For a single
@@ -44,7 +45,8 @@ def _for_threshold(gaps: Array, keep: Array, sizes: Array, least: Array) -> Arra
     smallest = sizes.min(keepdims=True, where=usable, initial=jnp.inf)
     near = usable & (fixed <= padding_bound(fixed, fixed.max(keepdims=True), sizes, smallest, -1))
     # Entries are padding only beside others that are not.
-    kept = jnp.where(near.any(), near, usable).astype(gaps.dtype)
-    mean = jnp.sum(distances * (kept / jnp.maximum(kept.sum(), 1)))
+    kept = jnp.where(near.any(), near, usable)
+    weights = shares(distances[None], kept[None], sizes[None])[0]
+    mean = jnp.sum(distances * (weights / jnp.maximum(weights.sum(), 1)))
     # A single entry and its threshold are a pair.
     return held_where(kept.sum() == 1, or_one(jnp.maximum(_REACH * mean, least)))

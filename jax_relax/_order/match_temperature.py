@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core.temperature import held_where, is_ordinary, or_one, padding_bound
+from jax_relax._elementwise.strays import from_row_best, pooled_lead, shares
 
 # In units in the last place. A smaller lead may be nothing but rounding.
 _ROUNDING = 16
@@ -16,8 +17,10 @@ def for_matching(scores: Array) -> Array:
     """
     gaps, kept = _gaps_to_best(scores)
     rows, columns = (kept.any(axis=axis).sum(axis=-1) for axis in (-1, -2))
-    by_rows, by_columns = _lead(gaps, kept), _lead(gaps.mT, kept.mT)
-    square = (_lead_over_others(gaps, kept) + _lead_over_others(gaps.mT, kept.mT)) / 2
+    sizes = jnp.abs(lax.stop_gradient(scores)) + lax.stop_gradient(gaps)
+    given, turned = (gaps, kept, sizes), (gaps.mT, kept.mT, sizes.mT)
+    by_rows, by_columns = _lead(*given), _lead(*turned)
+    square = (_lead_over_others(*given) + _lead_over_others(*turned)) / 2
     # If the offsets are all there is, as when the rows are alike, they give the only scale.
     rounding = _ROUNDING * float(jnp.finfo(gaps.dtype).eps) * gaps.max(axis=(-2, -1))
     square = jnp.where(square > rounding, square, (by_rows + by_columns) / 2)
@@ -41,16 +44,25 @@ def _gaps_to_best(scores: Array) -> tuple[Array, Array]:
     return jnp.where(kept, gaps, 0).reshape(scores.shape), kept.reshape(scores.shape)
 
 
-def _lead(gaps: Array, kept: Array) -> Array:
-    """With `m` columns beside a row's best, `1/4 + 1/m` times their mean gap to it."""
-    least = gaps.min(axis=-1, keepdims=True, where=kept, initial=jnp.finfo(gaps.dtype).max)
-    rows = kept.any(axis=-1).sum(axis=-1, dtype=gaps.dtype)
-    others = jnp.maximum(kept.sum(axis=(-2, -1), dtype=gaps.dtype) - rows, 1)
-    shares = jnp.where(kept, gaps - least, 0) / others[..., None, None]
-    return (1 / 4 + rows / others) * shares.sum(axis=(-2, -1))
+def _lead(gaps: Array, kept: Array, sizes: Array) -> Array:
+    """How far the best score of a row leads the rest of it."""
+    gaps = from_row_best(gaps, kept)
+    return pooled_lead(gaps, shares(gaps, kept, sizes))
 
 
-def _lead_over_others(gaps: Array, kept: Array) -> Array:
+def _lead_over_others(gaps: Array, kept: Array, sizes: Array) -> Array:
     """The same, once each score is measured from the mean of its column."""
-    count = jnp.maximum(kept.sum(axis=-2, keepdims=True, dtype=gaps.dtype), 1)
-    return _lead(gaps - (gaps / count).sum(axis=-2, keepdims=True), kept)
+    # A stray would move that mean and so hide in it. It stands out from the median.
+    gaps = from_row_best(gaps, kept)
+    gaps = from_row_best(gaps - _column_medians(gaps, kept), kept)
+    weights = shares(gaps, kept, sizes)
+    count = jnp.maximum(weights.sum(axis=-2, keepdims=True), 1)
+    means = (gaps * (weights / count)).sum(axis=-2, keepdims=True)
+    return pooled_lead(from_row_best(gaps - means, kept), weights)
+
+
+def _column_medians(gaps: Array, kept: Array) -> Array:
+    """The lower one, if there are two."""
+    middle = jnp.maximum(kept.sum(axis=-2, keepdims=True) - 1, 0) // 2
+    order = jnp.argsort(jnp.where(kept, lax.stop_gradient(gaps), jnp.inf), axis=-2)
+    return jnp.take_along_axis(gaps, jnp.take_along_axis(order, middle, axis=-2), axis=-2)

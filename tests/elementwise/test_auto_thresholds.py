@@ -67,6 +67,20 @@ def test_single_and_equal_entries_have_a_gradient(x):
     assert np.isfinite(probe("gate", x, hard=False)).all()
 
 
+@pytest.mark.parametrize("strays", [[-100], [1e3], [-1e3, 300, 1e3], [-1e9, -1e4]], ids=str)
+def test_strays_fade_out_of_the_fit(strays):
+    x = oracles.normal(2, 36)
+    x[: len(strays)] = strays
+    rest = x[len(strays) :]
+    found = rx.gate(x, temperature="auto", hard=False)[len(strays) :]
+    assert_close(found, expit(rest / (1.25 * np.abs(rest).mean())), 1e-3)
+
+
+def test_a_stray_that_is_half_faded_has_the_true_derivative(float64):
+    soft = jax.jit(lambda x: rx.gate(x, temperature="auto", hard=False))
+    check_grads(soft, (np.append(np.float64(X), 9),), order=1, modes=["rev"], eps=1e-6)
+
+
 def test_no_entries_or_no_edges():
     assert rx.gate(np.zeros((0, 2)), temperature="auto").shape == (0, 2)
     assert not rx.gate(X, temperature="auto", where=False, hard=False).any()

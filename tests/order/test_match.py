@@ -197,6 +197,16 @@ def test_auto_ignores_units_and_padding_and_treats_both_sides_alike(shape):
     assert not probe(np.full((6, 6), -np.inf, "f4"), cotangent).any()
 
 
+def test_auto_is_not_swayed_by_strays():
+    # Both a square matrix and a wide one, each with every set of strays.
+    scores = np.tile(oracles.normal(4, 6, 6), (2, 5, 1, 1))
+    scores[1, :, 4:] = -np.inf
+    scores[..., 0, 0] = -np.inf, -100, -1e3, -1e9, -1e3
+    scores[..., 1, 2] = -np.inf, -np.inf, -np.inf, -1e4, -300
+    found = rx.match(scores, temperature="auto", hard=False)
+    assert_close(found, np.broadcast_to(found[:, :1], found.shape), 0.01)
+
+
 def test_auto_is_the_rule_of_a_choice_for_one_row_and_has_the_true_derivative(float64):
     soft = jax.jit(lambda scores: rx.match(scores, temperature="auto", hard=False))
     scores = np.float64(oracles.normal(0, 3, 3, 3))
