@@ -17,7 +17,8 @@ from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
 from jax_relax._structures.fronts import Fronts
-from jax_relax._structures.sweep import shifted, sweep
+from jax_relax._structures.sweep import shifted, sweep, uncentred, without_offsets
+from jax_relax._structures.temperature import as_one_row_each
 
 _SLANTS = {"dtw": 1, "monotonic": 0}
 
@@ -123,12 +124,13 @@ def _program(best: Best, cells: Array, layout: Fronts) -> Array:
             above = tuple(jnp.where(has_moved, *pair) for pair in zip(before, above, strict=True))
         return (front + best.of(*above[::-1], level), level)[: len(before)]
 
-    nothing, (first, last) = jnp.full_like(cells[0], -jnp.inf), layout.corners
     # A diagonal move skips an anti-diagonal, but no column.
+    cells, moved = (cells, 0) if layout.slant else without_offsets(cells)
+    nothing, (first, last) = jnp.full_like(cells[0], -jnp.inf), layout.corners
     before = (nothing.at[first].set(cells[0, first]), nothing)[: 1 + layout.slant]
     inputs = cells[1:], layout.has_moved(len(cells))
     (totals, *_), offset = sweep(best, step, before, inputs, layout.last)
-    total = jnp.where(layout.has_path, totals[last] + offset, -jnp.inf)
+    total = jnp.where(layout.has_path, uncentred(totals[last], offset + moved), -jnp.inf)
     return jnp.where((layout.rows == 0) & (layout.columns == 0), 0, total)
 
 
@@ -149,7 +151,10 @@ def _align(
         invalid = instances.is_invalid(cells, options)
         for length, size in zip(lengths or (), matrix.shape, strict=False):
             invalid |= instances.is_out_of_range(length, size)
-        path, score = choose(functools.partial(_program, layout=layout), cells, options, invalid)
+        cells = layout.without_dead_ends(cells, matrix.shape)
+        program = functools.partial(_program, layout=layout)
+        as_rows = as_one_row_each if slant else lambda columns: [columns]
+        path, score = choose(program, cells, options, invalid, as_rows)
         path = layout.write(path, matrix.shape)
         return Structure(path.T if is_turned else path, score)
 

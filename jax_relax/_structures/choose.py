@@ -11,12 +11,14 @@ from jax import Array, lax
 from jax_relax._core import rules
 from jax_relax._core.checks import is_positive
 from jax_relax._core.jax_internals import without_closure
-from jax_relax._core.logits import Logits, nan_where
-from jax_relax._core.temperature import Auto, for_choice
+from jax_relax._core.logits import nan_where
+from jax_relax._core.temperature import Auto
 from jax_relax._selection.options import Options
 from jax_relax._structures.best import Best, Drawn, Smooth
+from jax_relax._structures.temperature import as_one_row_each, for_structure
 
 Total = Callable[[Any], Array]
+AsRows = Callable[[Any], list[Array]]
 
 
 class Structure(NamedTuple):
@@ -52,7 +54,11 @@ class Structure(NamedTuple):
 
 
 def choose(
-    program: Callable[[Best, Any], Array], scores: Any, options: Options, invalid: Any = False
+    program: Callable[[Best, Any], Array],
+    scores: Any,
+    options: Options,
+    invalid: Any = False,
+    as_rows: AsRows = as_one_row_each,
 ) -> Structure:
     """The structure of one instance.
 
@@ -61,9 +67,10 @@ def choose(
         scores: A pytree in one working dtype, with `-inf` at the forbidden entries.
         options: This instance's.
         invalid: Whether the result is to be NaN.
+        as_rows: For `"auto"`, maps the scores to matrices whose rows may each have an offset.
     """
     dtype, has_infinity = jax.tree.leaves(scores)[0].dtype, any_entry(jnp.isposinf, scores)
-    method, temperature = _relaxation(scores, options)
+    method, temperature = _relaxation(scores, options, as_rows)
     invalid |= ~is_positive(temperature) | ~jnp.asarray(method.is_valid())
     # Under shard_map, the gradient for scores that the devices share would be summed over them.
     varying = invalid, None if options.key is None else jax.random.key_data(options.key)
@@ -130,20 +137,10 @@ def _as_pytree(total: Total, scores: Any) -> Total:
     return jax.tree_util.Partial(lambda flat, scores: flat(*jax.tree.leaves(scores)), flat)
 
 
-def _relaxation(scores: Any, options: Options) -> tuple[Any, Array]:
+def _relaxation(scores: Any, options: Options, as_rows: AsRows) -> tuple[Any, Array]:
     """The method that smooths each maximum, and its temperature as a scalar."""
-    leaves = jax.tree.leaves(scores)
-    dtype, temperature = leaves[0].dtype, options.temperature
+    dtype, temperature = jax.tree.leaves(scores)[0].dtype, options.temperature
     if isinstance(temperature, Auto):
-        # Each array may have an offset of its own, as emissions and transitions do.
-        row = jnp.concatenate([_from_its_best(x.ravel()) for x in leaves if x.size])
-        temperature = options.fitted(for_choice, Logits(row, None, jnp.ones(1, dtype)))
+        temperature = options.fitted(for_structure, as_rows(scores))
     relaxation = options.method.without_noise(), temperature
     return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype).reshape(()), relaxation)
-
-
-def _from_its_best(x: Array) -> Array:
-    """`x` less its largest finite entry, and `-inf` in place of the others."""
-    is_finite = jnp.isfinite(x)
-    x = jnp.where(is_finite, x, -jnp.inf)
-    return x - jnp.where(is_finite.any(), x.max(), 0)

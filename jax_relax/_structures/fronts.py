@@ -48,13 +48,7 @@ class Fronts:
 
     def read(self, matrix: Array) -> Array:
         """`[fronts, window]`, with `-inf` outside the matrix, the lengths and the band."""
-        height, width = matrix.shape
-        count = width + self.slant * (height - 1)
-        i = jnp.arange(height, dtype=jnp.int32)[None]
-        if self.band is not None:
-            window = jnp.arange(-self.band - 1, self.band + 1, dtype=jnp.int32)
-            i = self._on_line(count)[:, None] + window[None]
-        j = jnp.arange(count, dtype=jnp.int32)[:, None] - self.slant * i
+        i, j = self._indices(matrix.shape)
         keep = (i >= 0) & (i < self.rows) & (j >= 0) & (j < self.columns)
         if self.band is None:
             return jnp.where(keep, (_sheared(matrix) if self.slant else matrix).T, -jnp.inf)
@@ -66,6 +60,26 @@ class Fronts:
         """The transpose of `read`: a matrix with zeros in the cells that it leaves out."""
         matrix = rules.batched_like(jnp.zeros(shape, fronts.dtype), fronts)
         return jax.vjp(self.read, matrix)[1](fronts)[0]
+
+    def without_dead_ends(self, fronts: Array, shape: tuple[int, ...]) -> Array:
+        """With `-inf` at the cells that the moves cannot join to both corners.
+
+        A front is centred on its best cell, so a high score there would round the others away.
+        """
+        if self.slant:
+            return fronts
+        i, j = self._indices(shape)
+        return jnp.where((i <= j) & (self.rows - i <= self.columns - j), fronts, -jnp.inf)
+
+    def _indices(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The row and the column at each place of `[fronts, window]`."""
+        height, width = shape
+        count = width + self.slant * (height - 1)
+        i = jnp.arange(height, dtype=jnp.int32)[None]
+        if self.band is not None:
+            window = jnp.arange(-self.band - 1, self.band + 1, dtype=jnp.int32)
+            i = self._on_line(count)[:, None] + window[None]
+        return i, jnp.arange(count, dtype=jnp.int32)[:, None] - self.slant * i
 
     def _on_line(self, count: int) -> Array:
         """The row at which the line crosses each front, rounded down."""

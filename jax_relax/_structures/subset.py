@@ -14,7 +14,7 @@ from jax_relax._selection.options import Options
 from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
-from jax_relax._structures.sweep import shifted, sweep
+from jax_relax._structures.sweep import shifted, sweep, uncentred
 
 
 def subset(
@@ -81,7 +81,7 @@ def _program(best: Best, logits: Array, k: int) -> Array:
 
     nothing_taken = jnp.full(k + 1, -jnp.inf, logits.dtype).at[0].set(0)
     by_count, offset = sweep(best, step, nothing_taken, options)
-    return by_count[k] + offset + largest.sum()
+    return uncentred(by_count[k], offset + largest.sum())
 
 
 @compiled(instances.structure_spec, static=("k",))

@@ -56,6 +56,23 @@ def centred(scores: Any) -> tuple[Any, Array]:
     return jax.tree.map(lambda x: x - top, scores), top
 
 
+def without_offsets(steps: Array) -> tuple[Array, Array]:
+    """Each step's scores, moved towards zero until their range meets it, and the sum of the moves.
+
+    Unlike `centred`, this never rounds the rest away beside a huge score that goes unused.
+    """
+    fixed, axes = lax.stop_gradient(steps), range(1, steps.ndim)
+    highest = fixed.max(axes, keepdims=True)
+    lowest = jnp.where(fixed == -jnp.inf, jnp.inf, fixed).min(axes, keepdims=True)
+    offsets = jnp.where(highest == -jnp.inf, 0, jnp.clip(0, lowest, highest))
+    return steps - offsets, offsets.sum()
+
+
+def uncentred(total: Array, offset: Array) -> Array:
+    """Their sum. With no structure left it stays `-inf`, though the offset has overflowed."""
+    return jnp.where(total == -jnp.inf, -jnp.inf, total + offset)
+
+
 def shifted(x: Array, by: int = 1) -> Array:
     """`x[..., i - by]` at each `i`, and `-inf` where that is out of range."""
     padding = [(0, 0, 0)] * (x.ndim - 1) + [(by, -by, 0)]

@@ -15,7 +15,7 @@ from jax_relax._selection.options import Options
 from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
-from jax_relax._structures.sweep import centred, sweep
+from jax_relax._structures.sweep import centred, sweep, uncentred, without_offsets
 
 
 def viterbi(
@@ -93,6 +93,7 @@ def viterbi(
 def _program(best: Best, scores: tuple[Array, Array], length: Array | None) -> Array:
     emissions, transitions = scores
     emissions, offsets = jax.vmap(centred)(emissions)
+    transitions, moved = without_offsets(transitions) if transitions.ndim == 3 else (transitions, 0)
 
     def step(best: Best, totals: Array, given: tuple[Array, Array | None]) -> Array:
         emitted, moves = given
@@ -101,8 +102,14 @@ def _program(best: Best, scores: tuple[Array, Array], length: Array | None) -> A
     inputs = emissions[1:], transitions if transitions.ndim == 3 else None
     count = None if length is None else length - 1
     totals, offset = sweep(best.at(0), step, emissions[0], inputs, count)
-    total = best.at(1)(totals) + offset + offsets.sum()
+    total = uncentred(best.at(1)(totals), offset + offsets.sum() + moved)
     return total if length is None else jnp.where(length == 0, 0, total)
+
+
+def _by_step(scores: tuple[Array, Array]) -> list[Array]:
+    """Every sequence uses one entry of each of these rows."""
+    emissions, transitions = scores
+    return [emissions, transitions.reshape(-1, emissions.shape[-1] ** 2)]
 
 
 @compiled(instances.structure_spec)
@@ -122,7 +129,7 @@ def _viterbi(
             invalid = instances.is_out_of_range(length, steps)
         invalid |= instances.is_invalid((emissions, moves), options)
         program = functools.partial(_program, length=length)
-        (choice, _), score = choose(program, (emissions, moves), options, invalid)
+        (choice, _), score = choose(program, (emissions, moves), options, invalid, _by_step)
         return Structure(choice, score)
 
     # One matrix for all steps stays one. Its gradient is summed in the working dtype.

@@ -111,6 +111,14 @@ def test_an_infinite_entry_is_used_and_the_rest_are_chosen_as_usual(problem):
     assert (found.score == np.inf).all()
 
 
+@over(MAIN[:4])
+def test_infinite_entries_make_no_structure_where_there_is_none(problem):
+    scores = np.full_like(problem.scores(6), -np.inf)
+    scores[:, np.flatnonzero(problem.uses[0])[:-1]] = np.inf
+    found = problem.probe(scores, hard=False)
+    assert (found.score == -np.inf).all() and not found.choice.any()
+
+
 @over(PROBLEMS)
 @pytest.mark.parametrize("hard", [True, False])
 def test_extreme_scores_and_temperatures_stay_finite(problem, hard):
@@ -125,7 +133,7 @@ def test_extreme_scores_and_temperatures_stay_finite(problem, hard):
     assert all_finite((found.choice, found.d_choice)) or not problem.can_sample
 
 
-@over([MAIN[0], MAIN[3], VARIANTS[0]])
+@over([MAIN[0], MAIN[3], VARIANTS[0], VARIANTS[1], VARIANTS[3]])
 def test_an_offset_costs_no_precision(problem):
     check_soft(problem, problem.scores(8) + np.float32(1e6), 1.0)
 

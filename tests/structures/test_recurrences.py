@@ -241,6 +241,36 @@ def test_a_program_with_no_structure_left_has_no_gradient_and_is_traced_once():
     assert len(traces) == before
 
 
+def test_a_chain_fits_its_temperature_to_the_scores_that_decide_it():
+    emissions, noise = oracles.normal(13, 6, 8), oracles.normal(14, 8, 8)
+    gaps = np.float64(emissions.max(-1, keepdims=True) - emissions)
+    fitted = (1 / 4 + 1 / 7) * gaps.sum() / (6 * 7)
+    offsets = 30 * oracles.normal(15, 6, 1)
+    masks = [np.where(noise > 0.5, fill, 0) for fill in (-1e4, -1e9)]
+    transitions = np.float32([0 * noise, 0.01 * noise, *masks])[:, None]
+    for given in transitions, np.repeat(transitions, 5, axis=1):
+        batch = np.broadcast_to(emissions + offsets, (4, 6, 8))
+        found = rx.viterbi(batch, given, temperature="auto", hard=False)
+        expected = rx.viterbi(batch, given, temperature=fitted, hard=False)
+        assert_close(found.choice, expected.choice, 1e-4)
+
+
+def test_a_temperature_fitted_to_single_numbers_ignores_their_units():
+    pick = rx.dynamic_program(lambda best, scores: best(scores))
+    scores = np.float32([1, 2, 0])
+    found = pick(list(1e3 * scores), temperature="auto", hard=False).choice
+    assert_close(np.stack(found), scipy.special.softmax(scores / (0.75 * 1.5)))
+
+
+def test_a_monotonic_alignment_ignores_dead_ends_and_offsets_of_columns():
+    scores = np.tile((8 * oracles.normal(16, 3, 6)).round() / 8, (3, 1, 1))
+    scores[1] += np.float32([1e6, -1e6, 0, -1e6, 1e6, 0])
+    scores[2, 0, 4] = scores[2, 2, 1] = 1e9
+    for temperature in 1.0, "auto":
+        found = rx.align(scores, moves="monotonic", temperature=temperature, hard=False).choice
+        assert_close(found, np.broadcast_to(found[0], found.shape))
+
+
 X, ITEMS = np.zeros((2, 3, 4), np.float32), (np.zeros(2, np.float32), np.int32([1, 2]), 2)
 MOVES = np.zeros((4, 4), np.float32)
 
