@@ -18,6 +18,7 @@ from jax_relax._transforms.primitives.table import FUNCTIONS, RULES
 from jax_relax._transforms.tracing.unfold import unfold
 
 X = np.float32([0.3, 1, -0.5, 2])
+UNARY = "trunc", "signbit"
 
 
 def on_devices(f):
@@ -129,8 +130,12 @@ def test_the_table_knows_every_primitive_of_the_installed_jax():
         ),
         (jaxprs.BERNOULLI, lambda x: jax.random.bernoulli(jax.random.key(0), x)),
         (jaxprs.POISSON, lambda x: jax.random.poisson(jax.random.key(0), x)),
-        ("trunc", jnp.trunc),
-        *((name, lambda x, f=name: getattr(jnp, f)(x, x)) for name in FUNCTIONS if name != "trunc"),
+        *((name, getattr(jnp, name)) for name in UNARY),
+        *(
+            (name, lambda x, f=name: getattr(jnp, f)(x, x))
+            for name in FUNCTIONS
+            if name not in UNARY
+        ),
     ],
 )
 def test_each_helper_has_its_name(helper, function):

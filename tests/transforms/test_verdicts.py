@@ -59,6 +59,22 @@ def sinc(x, u):
     return jnp.where(is_small, 1 - x**2 / 6, jnp.sin(safe) / safe)
 
 
+def distances(x, u):
+    return jnp.sum((x[:, None] - u) ** 2, -1)
+
+
+def chamfer(x, u):
+    table = jnp.linalg.norm(x[:, None] - u[None], axis=-1)
+    there, back = x - u[table.argmin(1)], u - x[table.argmin(0)]
+    return jnp.linalg.norm(there, axis=-1).mean() + jnp.linalg.norm(back, axis=-1).mean()
+
+
+def two_hot(x, u):
+    below, above = jnp.floor(x), jnp.ceil(x)
+    share = ((above - x) / (above - below + 1e-5))[..., None]
+    return one_hot(below.astype(int), N) * share + one_hot(above.astype(int), N) * (1 - share)
+
+
 CONTINUOUS = {
     "relu": lambda x, u: jnp.where(x > 0, x, 0) + x * (x >= 0) + x * jnp.heaviside(x, 0.0),
     "prelu": lambda x, u: jnp.where(x > 0, x, u[0] * x),
@@ -85,6 +101,14 @@ CONTINUOUS = {
     "special functions": lambda x, u: special.betaln(x**2, u**2) + special.gamma(jnp.exp(u)),
     "select": lambda x, u: jnp.select([x < 0, x < 1], [0 * x, x**2], 2 * x - 1),
     "piecewise": lambda x, u: jnp.piecewise(x, [x < 0], [jnp.sin, jnp.tanh]),
+    "a uniform's cdf": lambda x, u: jnp.select(
+        [x < u, x > u + 2, (x >= u) & (x <= u + 2)], [0, 1, (x - u) / 2]
+    ),
+    "copysign": lambda x, u: jnp.copysign(jnp.log1p(abs(x)), x),
+    "an asymptote": lambda x, u: jnp.where(x < -9, jnp.exp(x), sigmoid(x)),
+    "two-hot": two_hot,
+    "a Chamfer distance": chamfer,
+    "k-means": lambda x, u: jnp.mean((u[distances(x, u).argmin(-1)] - x) ** 2),
     "elu by hand": lambda x, u: jnp.where(x > 0, x, u * jnp.expm1(jnp.where(x > 0, 0, x))),
     "a series": sinc,
     "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
@@ -157,6 +181,15 @@ JUMPS = {
     "a distant threshold": lambda x, u: jnp.where(x > 1e7, 0, x),
     "pieces that do not meet": lambda x, u: (x < 1) * x**2 / 2 + (x >= 1) * x,
     "a shifted branch": lambda x, u: jnp.where(x > 0, x + 1, 0),
+    "select": lambda x, u: jnp.select([x < 0, x < 1], [0 * x, x**2 + 1], 3 * x),
+    "piecewise": lambda x, u: jnp.piecewise(x, [x < 0], [jnp.sin, jnp.cos]),
+    "copysign": lambda x, u: jnp.copysign(u, x),
+    "a poor asymptote": lambda x, u: jnp.where(x < -3, jnp.exp(x), sigmoid(x)),
+    "a small step far out": lambda x, u: jnp.where(x > 5000, x + 0.1, x),
+    "another distance": lambda x, u: abs(x - u[distances(x, u).argmin(-1)]).sum(-1),
+    "each feature's distance": lambda x, u: (x - u[distances(x, u).argmin(-1)]) ** 2,
+    "the wrong neighbour": lambda x, u: ((x - u[distances(x, u).argmin(0)]) ** 2).sum(-1),
+    "a clipped move": lambda x, u: jnp.maximum(u - 0.1 * (x > 0), KNOTS),
     "a threshold": lambda x, u: jnp.where(x > 0.5, x, 0),
     "a learned threshold": lambda x, u: jnp.where(x > u[0], x, 0).sum(),
     "JumpReLU": lambda x, u: jax.nn.relu(x) * (x > 0.5) + jax.nn.gelu(u, False) * (u > x[0, 0]),
@@ -239,6 +272,10 @@ def masks(size):
         "given neighbours": lambda x, u: softmax(u + size * (sg(u.T @ u)[best(x)] - 1)),
         "known neighbours": lambda x, u: softmax(u - size * (flags(x) @ np.eye(N, k=1))),
         "row temperatures": lambda x, u: softmax((x - size * flags(x)) / jnp.exp(u[:, :1])),
+        "capped": lambda x, u: softmax(10 * jnp.tanh(u - size * flags(x))),
+        "squashed": lambda x, u: sigmoid(u - size * flags(x)).max(-1),
+        "the larger of two": lambda x, u: jnp.maximum(u - size * flags(x), x),
+        "logaddexp": lambda x, u: jnp.logaddexp(u - size * flags(x), x),
         "an entropy": lambda x, u: (lambda s: softmax(s) * s)(u - size * flags(x)),
         "segments": lambda x, u: jax.ops.segment_max(u - size * flags(x), np.array([0, 0, 1]), 2),
         "pooled": lambda x, u: lax.reduce_window(
@@ -282,6 +319,11 @@ HAS_GRADIENT = {
     "a gate": lambda x, u: (x > u) + sigmoid(x - u) - sg(sigmoid(x - u)),
     "a slope": lambda x, u: (x > 0) + (x - sg(x)) * (abs(x) < 1) / 2,
     "a factor": lambda x, u: (lambda p: one_hot(best(x), N) * (1 + p - sg(p)))(softmax(x)),
+    "a ratio": lambda x, u: (lambda p: one_hot(best(x), N) * p / sg(p))(softmax(x)),
+    "a ratio in brackets": lambda x, u: (lambda p: (x > 0) * (p / sg(p)))(sigmoid(x)),
+    "a reward by where": lambda x, u: (lambda a: jnp.where(a == 1, log_softmax(x[0])[a], 0))(
+        draw(x[0])
+    ),
     "a greedy baseline": greedy_baseline,
     "a reward of 0 or 1": lambda x, u: (lambda a: (a == 1) * log_softmax(x[0])[a])(draw(x[0])),
     "a masked policy gradient": lambda x, u: (
@@ -329,3 +371,53 @@ def test_what_is_only_reported_changes_no_verdict():
         return rows(x, index[:, None]).sum(), jnp.mean(index == 1)
 
     assert verdicts(loss)[0] == {"continuous"}
+
+
+@pytest.mark.parametrize(
+    ("fn", "jumping"),
+    [
+        (lambda x, u: jax.nn.logsumexp(u, -1, b=x**2), set()),
+        (lambda x, u: jax.nn.logsumexp(u, -1, b=1.0 * (x > 0)), {"comparison (>)"}),
+        (
+            lambda x, u: (
+                lambda a: T[a] + (lambda y: jnp.where(jnp.isfinite(y), y, 0))(log_softmax(x[0])[a])
+            )(draw(x[0])),
+            {"sampling (jax.random.categorical)"},
+        ),
+    ],
+)
+def test_a_guard_is_no_mask_and_no_reward(fn, jumping):
+    found, report = verdicts(fn)
+    assert "masks" not in found
+    assert {step.kind for step in report.steps if step.verdict == "jumps"} == jumping
+
+
+def sigmoid_by_hand(x):
+    return 1 / (1 + jnp.exp(-x))
+
+
+SET = np.array([4, 0, 2, 2, int(X[0].argmax())])
+ALIKE = {
+    "isin": (
+        lambda x: 1.0 * jnp.isin(best(x), SET),
+        lambda x: rx.gather(1.0 * np.isin(np.arange(N), SET), x),
+    ),
+    "signbit": (lambda x: jnp.copysign(2.0, x) @ T, lambda x: 4 * rx.greater(x, 0) @ T),
+    "a sigmoid": (lambda x: (sigmoid_by_hand(x) > 0.5) @ T, lambda x: rx.greater(x, 0) @ T),
+    "a sigmoid's odds": (
+        lambda x: T[best(jnp.exp(x) / (jnp.exp(x) + 1))],
+        lambda x: rx.gather(T, x),
+    ),
+    "logsumexp": (lambda x: T[best(jnp.exp(x - jax.nn.logsumexp(x)))], lambda x: rx.gather(T, x)),
+    "two classes": (lambda x: 1.0 * (softmax(x[:2])[1] > 0.5), lambda x: rx.greater(x[1], x[0])),
+}
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_another_spelling_has_the_gradient_of_the_explicit_function(name):
+    fn, explicit = ALIKE[name]
+    found, expected = jax.jit(
+        lambda x: (jax.grad(rx.relax(fn, ops="all"))(x), jax.grad(explicit)(x))
+    )(X[0])
+    assert np.abs(expected).max() > 1e-3
+    np.testing.assert_allclose(found, expected, atol=1e-5)

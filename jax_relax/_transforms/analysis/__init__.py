@@ -15,7 +15,7 @@ from jax_relax._transforms.analysis.dataflow import Bits, Dataflow, Edge, blocke
 from jax_relax._transforms.analysis.masks import find_masks
 from jax_relax._transforms.analysis.own_scores import find_own_scores
 from jax_relax._transforms.analysis.policy_gradients import PolicyGradients
-from jax_relax._transforms.analysis.straight_through import find_straight_through
+from jax_relax._transforms.analysis.straight_through import StraightThrough, find_straight_through
 from jax_relax._transforms.graph import jaxprs, places
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
@@ -144,8 +144,19 @@ class Analysis(Dataflow):
         return PolicyGradients(self.program, self, self._masks)
 
     @functools.cached_property
+    def straight_throughs(self) -> list[StraightThrough]:
+        """Those that are written by hand."""
+        return list(find_straight_through(self.program, self))
+
+    @functools.cached_property
     def _straight_through(self) -> set[Edge]:
-        return set(find_straight_through(self.program, self))
+        """The edges of their hard parts, where those stem from what the soft part trains."""
+        return {
+            edge
+            for _, hard, origins in self.straight_throughs
+            for edge in hard
+            if not origins.isdisjoint(self.unstopped.upstream(edge[:1]))
+        }
 
     @functools.cached_property
     def _masks(self) -> set[Edge]:

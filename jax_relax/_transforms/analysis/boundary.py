@@ -6,6 +6,8 @@ all that is independent of it is drawn at random.
 
 import dataclasses
 import enum
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,11 +15,11 @@ import numpy as np
 
 from jax_relax._transforms.analysis.dataflow import nearby
 from jax_relax._transforms.graph import constants
-from jax_relax._transforms.graph.axes import laid_out_from
+from jax_relax._transforms.graph.axes import laid_out_from, named
 from jax_relax._transforms.graph.program import Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 
-_TRIALS, _MAX_DEPTH = 8, 24
+_TRIALS, _MAX_DEPTH, _MAX_CASES = 8, 24, 32
 _MAGNITUDES = np.array([0, *np.logspace(-6, 39, 46)])
 # A threshold this near to a singularity is there to avoid it, as in `where(d > 1e-8, n / d, 0)`.
 _GUARD = 1e-4
@@ -33,14 +35,19 @@ class Sides(enum.Enum):
     UNKNOWN = enum.auto()  # The threshold acts on the function in more ways than entry by entry.
 
 
+# For each axis of a value: the axis of the function that it runs along, or `~k` for its entry `k`.
+_Layout = tuple[int, ...]
+
+
 @dataclasses.dataclass(eq=False)
 class _Node:
-    """One entry of a value. `layout` says which axes of the function its own run along."""
+    """One entry of a value, which is `compute(*operands)` unless it is a constant or is drawn."""
 
     value: Value
-    layout: tuple[int | None, ...]
-    operands: list["_Node"]
+    layout: _Layout
     constant: Any = None
+    operands: list["_Node"] = dataclasses.field(default_factory=list)
+    compute: Callable[..., Any] = lambda: None
 
 
 def compare_sides(thresholds: list[Step], function: Value) -> Sides:
@@ -73,22 +80,51 @@ def compare_sides(thresholds: list[Step], function: Value) -> Sides:
     return _compared(root, pivot, below, above, given) if len(trials) else Sides.ALWAYS_EQUAL
 
 
-def _node(value: Value, layout: tuple[int | None, ...], nodes: list[_Node], depth: int) -> _Node:
+def _node(value: Value, layout: _Layout, nodes: list[_Node], depth: int) -> _Node:
     value, axes = laid_out_from(value)
-    layout = tuple(layout[axes[a]] if size != 1 else None for a, size in enumerate(value.shape))
+    layout = tuple(layout[axes[a]] if size != 1 else ~0 for a, size in enumerate(value.shape))
     step = value.source
     if value.made_by(Trait.CUSTOM_RULE):
         return _node(value.defined, layout, nodes, depth)
     if same := next((n for n in nodes if n.layout == layout and n.value.equals(value)), None):
         return same
-    node = _Node(value, layout, [], None if step else constants.known_scalar(value))
-    is_aligned = step and all(len(v.shape) in (0, len(layout)) for v in step.inputs)
-    if step and step.rule.numpy and is_aligned and len(step.outputs) == 1 and depth:
-        node.operands = [_node(operand, layout, nodes, depth - 1) for operand in step.inputs]
+    node = _Node(value, layout, None if step else constants.known_scalar(value))
+    if step and depth and len(step.outputs) == 1 and (found := _formula(step, layout)):
+        node.compute, node.operands = found[0], [_node(*e, nodes, depth - 1) for e in found[1]]
         if all(operand.constant is not None for operand in node.operands):
             node.constant, node.operands = _evaluate(node, {}), []
     nodes.append(node)
     return node
+
+
+def _formula(
+    step: Step, layout: _Layout
+) -> tuple[Callable[..., Any], list[tuple[Value, _Layout]]] | None:
+    """An entry of the step's output as a function of a few entries of its operands, if it is one.
+
+    Beside elementwise steps, those are the ones with which `jnp.select` and `jnp.piecewise` stack
+    their conditions, and find the first or last that is set.
+    """
+    if step.rule.numpy and all(len(value.shape) in (0, len(layout)) for value in step.inputs):
+        compute = functools.partial(step.rule.numpy, **step.params)
+        return compute, [(value, layout) for value in step.inputs]
+    if not step.has(Trait.STACK, Trait.CONCATENATION, Trait.CUMSUM) and not step.rule.signs:
+        return None
+    axis, x = named(step)[0] if named(step) else 0, step.inputs[0]
+    before, after = layout[:axis], layout[axis + 1 :]
+    if step.rule.discrete and not x.is_inexact and x.shape[axis] <= _MAX_CASES:
+        best = np.argmax if step.rule.signs == (1,) else np.argmin
+        entries = [(x, (*before, ~k, *layout[axis:])) for k in range(x.shape[axis])]
+        return lambda *xs: best(np.broadcast_arrays(*xs), axis=0), entries
+    if step.rule.signs or (index := ~layout[axis]) < 0:
+        return None
+    if step.has(Trait.CUMSUM):
+        summed = range(index, x.shape[axis]) if step.params["reverse"] else range(index + 1)
+        return lambda *xs: sum(xs), [(x, (*before, ~k, *after)) for k in summed]
+    if step.has(Trait.STACK):
+        return np.asarray, [(step.inputs[index], before + after)]
+    entries = [(v, (*before, ~k, *after)) for v in step.inputs for k in range(v.shape[axis])]
+    return np.asarray, [entries[index]]
 
 
 def _pivot(root: _Node, flag: _Node) -> _Node | None:
@@ -118,12 +154,11 @@ def _follows(value: Value, pivot: Value) -> bool:
 
 def _evaluate(node: _Node, known: dict[_Node, Any]) -> Any:
     """In float64. It adds what it works out to `known`."""
-    if node not in known and node.constant is None:
-        assert node.value.source is not None
-        operands = [_evaluate(operand, known) for operand in node.operands]
-        known[node] = constants.apply_elementwise(node.value.source, operands, _dtype(node.value))
     with np.errstate(all="ignore"):
-        return np.asarray(known.get(node, node.constant)).astype(_dtype(node.value))
+        if node not in known and node.constant is None:
+            known[node] = node.compute(*(_evaluate(operand, known) for operand in node.operands))
+        known[node] = np.asarray(known.get(node, node.constant)).astype(_dtype(node.value))
+    return known[node]
 
 
 def _dtype(value: Value) -> Any:
@@ -169,6 +204,10 @@ def _compared(root: _Node, pivot: _Node, below: Any, above: Any, given: dict[_No
         # The constants were rounded, and that is all the gap that a continuous function has.
         size = np.abs(at[:, 0]) * slope + np.where(slope > 0, np.abs(left[:, 0]), 0)
         allowed = max(2 * float(jnp.finfo(root.value.aval.dtype).eps), 2e-6) * size
+        # One branch may be the other's asymptote, as `exp(x)` is a sigmoid's. The gap then fades
+        # fast, and is less than the function's own change over a ten-thousandth of the threshold.
+        is_asymptote = np.abs(at[:, 0]) * slope > 4 * gap
+        allowed += np.where(is_asymptote, np.fmax(np.abs(left[:, 2] - left[:, 1]), 0) / 20, 0)
     if not is_finite.any():
         return Sides.NOT_FINITE
     if np.any(is_finite & (gap > allowed)):

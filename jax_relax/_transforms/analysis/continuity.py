@@ -60,12 +60,13 @@ def continuity_of(
         )
 
     found = when_flipped([step])
-    if found is Continuity.NONE and step.has(Trait.INEQUALITY):
-        # Each piece may have a test of its own, as in `(d < 1) * f(d) + (d >= 1) * g(d)`.
+    if found is Continuity.NONE and step.has(Trait.INEQUALITY, Trait.FLAT):
+        # Each piece may have a test of its own, as in `(d < 1) * f(d) + (d >= 1) * g(d)`, and an
+        # interpolation may take both `floor(x)` and `ceil(x)`.
         near = program.steps[max(step.number - _NEAR, 0) : step.number + _NEAR]
-        twins = [s for s in near if s.has(Trait.INEQUALITY) and _same_operands(s, step)]
-        if len(twins) > 1 and when_flipped(twins) is Continuity.SHOWN:
-            return Continuity.SHOWN
+        twins = [s for s in near if s.rule.traits == step.rule.traits and _same_operands(s, step)]
+        together = when_flipped(twins) if len(twins) > 1 else found
+        return together if together is Continuity.SHOWN or not walk.has_sides else found
     return found
 
 

@@ -130,6 +130,11 @@ class Dataflow:
         """For each value, the inputs to which JAX passes its gradient."""
         return self.gradients.spread([value] for value in self.inputs)
 
+    @functools.cached_property
+    def influenced(self) -> set[Value]:
+        """The values that depend on an input in any way."""
+        return self.influence.downstream(self.inputs)
+
     def group_of(self, values: Iterable[Value]) -> int:
         """The bit of the first group of outputs that the values influence, or 0."""
         bits = functools.reduce(int.__or__, map(self._reaches.__getitem__, values), 0)

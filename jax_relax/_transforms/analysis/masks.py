@@ -30,6 +30,8 @@ def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
         (scores,), root = step.outputs, _root(maskers[0], flags)
         if scores in flags or not scores.is_inexact or scores.size == 1:
             continue
+        if (test := laid_out_from(maskers[0])[0].made_by(Trait.EQUALITY)) and test.place.is_special:
+            continue  # `logsumexp` skips the terms whose weight is zero, which changes nothing.
         # A softmax is often masked again afterwards, where it is zero anyway.
         is_again = root in masked and _drops(step) and masked[root] in nearby(step.inputs, bool)
         if is_again or _is_mask(program, flow, step, maskers):
@@ -166,7 +168,9 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
                 competes |= any(each.has(Trait.EXP) for each in program.users[user.outputs[0]])
             elif user.indices and not user.rule.write and not user.has(Trait.SELECT):
                 continue  # The score of an entry that was chosen.
-            elif user.has(Trait.ADD, Trait.CAST, Trait.CLIP) or user.moved or user.rule.write:
+            elif _is_pairwise(user) and not flow.varied.isdisjoint(others):
+                competes = True
+            elif _is_pairwise(user) or _keeps_order(user) or user.moved or user.rule.write:
                 pending += (output for output in user.outputs if output not in pending)
             elif user.has(Trait.PRODUCT) and any(map(is_softmax, others)):
                 continue  # A dropped entry has no weight, as in an entropy.
@@ -176,6 +180,19 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
             else:
                 return False
     return competes and is_scaled
+
+
+def _is_pairwise(step: Step) -> bool:
+    """Whether it is the larger or smaller of two arrays, or a smooth one such as `logaddexp`."""
+    return len(step.inputs) <= 2 and (
+        step.has(Trait.CLIP) or (step.has(Trait.CUSTOM_RULE) and holds(step, Trait.CLIP))
+    )
+
+
+def _keeps_order(step: Step) -> bool:
+    """Whether it shifts, clips or squashes the scores, after which a fill is still the worst."""
+    is_squashed = step.has(Trait.MONOTONE) and len(step.inputs) == 1
+    return step.has(Trait.ADD, Trait.CLIP) or (is_squashed and not step.has(Trait.SINGULAR))
 
 
 def _treats_rows_alike(flow: Dataflow, scores: Value, user: Step) -> bool:

@@ -27,8 +27,11 @@ def find_own_scores(program: Program, varied: set[Value]) -> Iterator[Edge]:
     for step in program.steps:
         if step.has(Trait.PRODUCT, Trait.SELECT, Trait.DOT):
             yield from _by_one_hot(program, step, varied)
-        elif not step.rule.write and not varied.isdisjoint(step.indices) and _by_index(step):
-            yield from ((index, step.outputs[0]) for index in step.indices)
+        elif not step.rule.write and not varied.isdisjoint(step.indices):
+            if _by_index(step):
+                yield from ((index, step.outputs[0]) for index in step.indices)
+            else:
+                yield from _by_scoring_again(program, step)
 
 
 def _by_index(step: Step) -> bool:
@@ -42,6 +45,43 @@ def _by_index(step: Step) -> bool:
                 if is_aligned and _ties_with(table, pick):
                     return True
     return False
+
+
+def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
+    """For the distance from `x` to `y[argmin(distances)]`, as in k-means or a Chamfer distance."""
+    windows, (row,) = Windows.of(read), read.outputs
+    picks = [(dim, _pick_of(start.value)) for dim, start in windows.starts.items()]
+    dim, pick = next(((d, p) for d, p in picks if p and windows.sizes[d] == 1), (0, None))
+    if pick is None:
+        return
+    (table, dims), classes = laid_out_from(read.inputs[0]), pick.scores.shape[pick.axis]
+
+    def repeats(value: Value, score: Value, axis: int | None, any_sign: bool = False) -> bool:
+        """Whether `value` is computed from the row as `score` is from each class along `axis`."""
+        value, (score, axes) = laid_out_from(value)[0], laid_out_from(score)
+        axis = next((a for a, b in axes.items() if b == axis and score.shape[a] != 1), None)
+        if axis is None:
+            return value.equals(score)
+        if value is row:
+            return table.equals(score) and dims.get(axis) == dim
+        a, b = value.source, score.source
+        if a is None or b is None or a.rule is not b.rule or value not in later:
+            return False
+        if a.has(Trait.SUM):  # It may add up the queries too, but no fewer features.
+            axis = next(n for n, kept in b.rule.axes(b, 0).items() if kept == axis)
+            is_whole = {n - (n > axis) for n in b.params["axes"]} <= {*a.params["axes"]}
+            return is_whole and repeats(a.inputs[0], b.inputs[0], axis)
+        if not a.rule.is_elementwise or a.params != b.params or value.size * classes != score.size:
+            return False
+        is_even = a.has(Trait.EVEN) or (a.has(Trait.PRODUCT) and len({*a.inputs}) == 1)
+        orders = [a.inputs, a.inputs[::-1]][: 1 + (any_sign and a.has(Trait.ADD))]
+        pairings = (zip(order, b.inputs, strict=True) for order in orders)
+        return any(all(repeats(x, y, axis, is_even) for x, y in pairs) for pairs in pairings)
+
+    later = closure([row], program.after, limit=16)
+    for value in later:
+        if value.source and any(repeats(value, score, pick.axis) for score in _in_order(pick)):
+            yield from ((operand, value) for operand in value.source.inputs if operand in later)
 
 
 def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> Iterator[Edge]:
@@ -103,16 +143,24 @@ def _one_hot_of(flags: Value) -> _Pick | None:
     return None
 
 
+def _in_order(pick: _Pick) -> list[Value]:
+    """The scores, and what they are a monotone function of."""
+
+    def earlier(value: Value) -> list[Value]:
+        step = value.defined.made_by(Trait.MONOTONE, Trait.SELECT, Trait.STOP_GRADIENT)
+        parts = _by_class(step.moved or step.inputs, pick) if step and value.is_inexact else []
+        return parts if len(parts) == 1 and parts[0].shape == value.shape else []
+
+    return closure([pick.scores], earlier, limit=16)
+
+
+def _by_class(values: list[Value], pick: _Pick) -> list[Value]:
+    return [value for value in values if constants.varies(value, pick.axis)]
+
+
 def _ties_with(table: Value, pick: _Pick) -> bool:
     """Whether two classes have equal entries in the table whenever their scores are equal."""
-
-    def by_class(values: list[Value]) -> list[Value]:
-        return [value for value in values if constants.varies(value, pick.axis)]
-
-    def in_same_order(value: Value) -> list[Value]:
-        step = value.defined.made_by(Trait.MONOTONE, Trait.SELECT, Trait.STOP_GRADIENT)
-        parts = by_class(step.moved or step.inputs) if step and value.is_inexact else []
-        return parts if len(parts) == 1 and parts[0].shape == value.shape else []
+    ordered = _in_order(pick)
 
     def is_tied(value: Value, depth: int) -> bool:
         if any(map(value.equals, ordered)):
@@ -120,7 +168,6 @@ def _ties_with(table: Value, pick: _Pick) -> bool:
         step = value.defined.source
         if step is None or not depth or not step.rule.is_elementwise:
             return False
-        return all(is_tied(operand, depth - 1) for operand in by_class(step.inputs))
+        return all(is_tied(operand, depth - 1) for operand in _by_class(step.inputs, pick))
 
-    ordered = closure([pick.scores], in_same_order, limit=16)
     return table.shape == pick.scores.shape and is_tied(table, 10)

@@ -182,6 +182,11 @@ class _Search:
             if not step.has(Trait.QUOTIENT):
                 self.products.update((other, step.outputs[0]) for other in others)
             return bool(others) and not is_layer
+        if step.has(Trait.SELECT) and any(map(is_uniform, set(step.moved) - {value})):
+            # `where(correct, log_p, 0)` is a product too, unless it tests the probability itself.
+            tested = nearby(step.inputs[:1], lambda each: each.outputs[0].is_bool)
+            if not any(map(self._is_trained, tested)):
+                self.products.add((step.inputs[0], step.outputs[0]))
         if step.has(Trait.EXP):
             return self._is_relative(value.made_by(Trait.ADD))
         if step.has(Trait.ADD) and any(map(self._is_reward, others)):

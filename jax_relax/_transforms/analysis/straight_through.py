@@ -1,69 +1,88 @@
-"""Finds `hard + soft - stop_gradient(soft)`, in any order. Its hard term has a gradient already."""
+"""Finds the straight-throughs that are written by hand. Their hard part has a gradient already.
 
-from collections.abc import Iterator
+They are `hard + soft - stop(soft)`, `soft + stop(hard - soft)` and `hard * soft / stop(soft)`, in
+any order. Without the `stop_gradient`, the soft value would cancel.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from jax_relax._transforms.analysis.dataflow import Dataflow, Edge
 from jax_relax._transforms.graph.axes import laid_out_from
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 
-# A term of a sum: its sign, and the edge by which it joins.
-Term = tuple[int, Edge]
+_SUMS, _PRODUCTS = (Trait.ADD,), (Trait.PRODUCT, Trait.QUOTIENT)
+_MAX_DEPTH = 4
 
 
-def find_straight_through(program: Program, flow: Dataflow) -> Iterator[Edge]:
-    """The edges by which the hard terms join their sums."""
+class StraightThrough(NamedTuple):
+    """Its `stop_gradient`, the edges of its hard parts, and what its soft part trains."""
 
-    def sums(value: Value) -> list[Value]:
-        users = program.users[value]
-        return [user.outputs[0] for user in users if user.has(Trait.ADD, Trait.RELAYOUT)]
+    stop: Step
+    hard: list[Edge]
+    origins: set[Value]
 
+
+class _Part(NamedTuple):
+    """A term of a sum or a factor of a product, with its sign or power, and how it joins."""
+
+    sign: int
+    value: Value
+    edge: Edge
+
+    def cancels(self, others: list["_Part"]) -> bool:
+        return any(self.sign == -other.sign and self.value.equals(other.value) for other in others)
+
+    def operands(self, kind: tuple[Trait, ...]) -> list["_Part"]:
+        if (step := self.value.made_by(*kind)) is None:
+            return []
+        signs = step.rule.signs or (1, -1 if step.has(Trait.QUOTIENT) else 1)
+        pairs = zip(step.inputs, signs, strict=True)
+        return [_Part(self.sign * n, laid_out_from(x)[0], (x, self.value)) for x, n in pairs]
+
+    def within(self, kind: tuple[Trait, ...], depth: int = _MAX_DEPTH) -> list["_Part"]:
+        """Itself, and its parts at every level."""
+        operands = self.operands(kind) if depth else []
+        return [self, *(part for each in operands for part in each.within(kind, depth - 1))]
+
+    def beside(
+        self, kind: tuple[Trait, ...], is_soft: Callable[["_Part"], bool], depth: int = _MAX_DEPTH
+    ) -> list["_Part"]:
+        """Its largest parts that hold nothing soft."""
+        if not any(map(is_soft, self.within(kind, depth))):
+            return [self]
+        operands = [] if is_soft(self) else self.operands(kind)
+        return [part for each in operands for part in each.beside(kind, is_soft, depth - 1)]
+
+
+def find_straight_through(program: Program, flow: Dataflow) -> Iterator[StraightThrough]:
+    """Each is the smallest such sum or product: a term that is added later is no part of it."""
+    kinds = *_SUMS, *_PRODUCTS, Trait.RELAYOUT
     for stop in program.steps:
-        if not stop.has(Trait.STOP_GRADIENT) or not flow.trains[stop.inputs[0]]:
-            continue
-        # The smallest sum alone: a term of the loss that is added later is no part of it.
-        for total in closure(stop.outputs, sums, limit=8)[1:]:
-            if (hard := _beside_a_pair(_terms(total), stop)) is None:
-                continue
-            if flow.varied.isdisjoint(value for value, _ in hard):
-                hard = list(_beside_a_constant(program, total, is_zero=not hard))
-            if hard:
-                origins = flow.gradients.upstream(stop.inputs) & flow.varied
-                yield from (
-                    e for e in hard if not origins.isdisjoint(flow.unstopped.upstream(e[:1]))
-                )
-                break
+        if stop.has(Trait.STOP_GRADIENT) and flow.trains[stop.inputs[0]]:
+            totals = closure(stop.outputs, lambda value: program.after(value, *kinds), limit=8)[1:]
+            found = (_across(program, flow, stop, total) for total in totals)
+            yield from [first] if (first := next(filter(None, found), None)) else []
 
 
-def _terms(total: Value, sign: int = 1, depth: int = 3) -> list[Term]:
-    step = laid_out_from(total)[0].made_by(Trait.ADD)
-    if step is None or not depth:
-        return []
-    terms = []
-    for operand, own in zip(step.inputs, step.rule.signs, strict=True):
-        terms += _terms(operand, sign * own, depth - 1) or [
-            (sign * own, (operand, step.outputs[0]))
-        ]
-    return terms
-
-
-def _beside_a_pair(terms: list[Term], stop: Step) -> list[Edge] | None:
-    """The other terms, if some cancel against the stopped one."""
-    signs = [sign for sign, (value, _) in terms if laid_out_from(value)[0].source is stop]
-    if len(signs) != 1:
+def _across(program: Program, flow: Dataflow, stop: Step, total: Value) -> StraightThrough | None:
+    kind = _SUMS if total.made_by(*_SUMS) else _PRODUCTS
+    whole = _Part(1, total, (total, total))
+    outer = whole.within(kind)
+    if len(signs := [part.sign for part in outer if part.value.source is stop]) != 1:
         return None
-    others = [term for term in terms if laid_out_from(term[1][0])[0].source is not stop]
-    # The soft value may be a sum itself, and then shows here as its own terms.
-    soft = laid_out_from(stop.inputs[0])[0]
-    for depth in range(4):
-        parts, left = [(s, v) for s, (v, _) in _terms(soft, 1, depth)] or [(1, soft)], list(others)
-        for sign, part in parts:
-            same = (t for t in left if laid_out_from(t[1][0])[0].equals(laid_out_from(part)[0]))
-            if match := next((term for term in same if term[0] == -sign * signs[0]), None):
-                left.remove(match)
-        if len(left) == len(others) - len(parts):
-            return [edge for _, edge in left]
-    return None
+    stopped = _Part(signs[0], laid_out_from(stop.inputs[0])[0], (stop.inputs[0], stop.outputs[0]))
+    inner = stopped.within(kind)
+    if not (soft := [p.value for p in inner if flow.trains[p.value] and p.cancels(outer)]):
+        return None
+    inside = stopped.beside(kind, lambda part: part.cancels(outer))
+    outside = whole.beside(kind, lambda part: part.value.source is stop or part.cancels(inner))
+    hard = [part.edge for part in inside if part.value in flow.influenced]
+    hard = hard or [part.edge for part in outside if part.value in flow.influenced]
+    hard = hard or list(_beside_a_constant(program, total, is_zero=kind is _SUMS and not outside))
+    origins = flow.gradients.upstream(soft) & flow.varied
+    return StraightThrough(stop, hard, origins) if hard else None
 
 
 def _beside_a_constant(program: Program, value: Value, is_zero: bool) -> Iterator[Edge]:

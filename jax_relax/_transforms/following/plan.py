@@ -1,6 +1,7 @@
 """Which uses of the revived steps are needed, and where the gradient then flows."""
 
 import collections
+import dataclasses
 
 from jax_relax._transforms.analysis import Analysis, Verdict
 from jax_relax._transforms.analysis.dataflow import Edges
@@ -28,7 +29,8 @@ class Plan:
         self.analysis, self.selection, self.forward_mode = analysis, selection, forward_mode
         is_needed = any(map(self.is_selected, analysis.program.steps))
         self.held = analysis.held if is_needed else set()
-        self.tracker = Tracker(analysis.program.steps if is_needed else [], self._revive, self.held)
+        program = analysis.program if is_needed else dataclasses.replace(analysis.program, steps=[])
+        self.tracker = Tracker(program, self._revive, self.held)
         uses = [use for uses in self.tracker.uses.values() for use in uses]
         revived = ((a, b) for use in uses for a in use.operands for b in (*use.facts, *use.revived))
         edges = Edges([*analysis.gradients.pairs, *revived]).without(self.held)

@@ -14,7 +14,7 @@ from jax_relax._transforms.following.uses.logic import Logic
 from jax_relax._transforms.following.uses.moves import Move
 from jax_relax._transforms.following.uses.per_class import PerClass
 from jax_relax._transforms.following.uses.reads import Read, Write
-from jax_relax._transforms.graph.program import Step, Value
+from jax_relax._transforms.graph.program import Program, Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 
 # An integer that depends on more choices than this, or a carry that keeps gaining them, mixes too
@@ -36,16 +36,16 @@ class Tracker:
     """
 
     def __init__(
-        self, steps: list[Step], revive: Callable[[Step], Use | None], held: set[Edge]
+        self, program: Program, revive: Callable[[Step], Use | None], held: set[Edge]
     ) -> None:
         self.facts: dict[Value, Fact] = {}
         self.uses: dict[Step, list[Use]] = {}
         self.lost: dict[Step, list[Value]] = {}
-        self._revive, self._held = revive, held
+        self._program, self._revive, self._held = program, revive, held
         self._names: dict[Hashable, int] = {}
         self._changes: collections.Counter[Step] = collections.Counter()
         self._seen: dict[Step, list[Fact | None]] = {}
-        while sum(map(self._update, steps)):  # A loop takes several sweeps.
+        while sum(map(self._update, program.steps)):  # A loop takes several sweeps.
             pass
 
     def _update(self, step: Step) -> bool:
@@ -110,7 +110,15 @@ class Tracker:
     def _equality(self, step: Step, operands: Operands) -> list[Use]:
         if step.has(Trait.INNER) and any(fact.is_count for fact in operands.values()):
             return []
-        use = OneHot.plan(step, operands) or PerClass.plan(step, operands)
+
+        def logic(value: Value) -> list[Value]:
+            return [v for v in self._program.after(value, Trait.LOGIC, Trait.RELAYOUT) if v.is_bool]
+
+        # A one-hot's flags are followed one by one. In an `any`, as in `isin`, the flag that is set
+        # would then hide the others.
+        is_reduced = any(v.size < step.outputs[0].size for v in closure(step.outputs, logic, 8))
+        plans = [PerClass.plan, OneHot.plan] if is_reduced else [OneHot.plan, PerClass.plan]
+        use = plans[0](step, operands) or plans[1](step, operands)
         return [use] if use else self._give_up(step, operands)
 
     def _indexing(self, step: Step, operands: Operands) -> list[Use]:

@@ -33,7 +33,7 @@ def unresized(step: Step, position: int) -> AxisMap:
 
 def across(step: Step, position: int) -> AxisMap:
     """For a primitive that works along the axes that its parameters name, and keeps the rank."""
-    return {axis: axis for axis in same(step, position) if axis not in _named(step)}
+    return {axis: axis for axis in same(step, position) if axis not in named(step)}
 
 
 def reduced(step: Step, position: int) -> AxisMap:
@@ -121,9 +121,10 @@ def scattered(step: Step, position: int) -> AxisMap:
     return whole | {positions[a]: int(b) for a, b in batch}
 
 
-def _named(step: Step) -> tuple[int, ...]:
-    (named,) = (v for k, v in step.params.items() if k.startswith(("ax", "dimension")))
-    return tuple(named) if isinstance(named, tuple | list) else (named,)
+def named(step: Step) -> tuple[int, ...]:
+    """The axes that a step's parameters name."""
+    given = next((v for k, v in step.params.items() if k.startswith(("ax", "dimension"))), ())
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def laid_out_from(value: Value, user: Step | None = None) -> tuple[Value, AxisMap]:

@@ -12,7 +12,7 @@ import jax
 
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
-_SPECIAL = ("scipy/special.py", "scipy/linalg.py", "scipy/betaln.py")
+_SPECIAL = ("scipy/special.py", "ops/special.py", "scipy/linalg.py", "scipy/betaln.py")
 _PYTHON = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
 _RECORDER = str(Path(__file__).with_name("jaxprs.py"))
 _TRACER = str(Path(__file__).parents[1] / "tracing" / "call.py")

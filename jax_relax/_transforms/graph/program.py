@@ -199,6 +199,11 @@ class Program:
                 users[value].append(step)
         return users
 
+    def after(self, value: Value, *traits: Trait) -> list[Value]:
+        """The outputs of the steps that take a value, or of those with one of these traits."""
+        users = (user for user in self.users[value] if not traits or user.has(*traits))
+        return [output for user in users for output in user.outputs]
+
 
 def closure(
     starts: Iterable[T], neighbours: Callable[[T], Iterable[T]], limit: float = math.inf

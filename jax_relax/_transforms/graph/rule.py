@@ -24,6 +24,8 @@ class Trait(enum.IntEnum):
     RELAYOUT, BROADCAST, REVERSAL, CONCATENATION, SORT, BINS = range(27, 33)
     SIGN, RANGE, NOISE, PLATFORM, CALLBACK, REF_WRITE, STOP_GRADIENT = range(33, 40)
 
+    STACK = enum.auto()  # It joins its operands along a new axis.
+    EVEN = enum.auto()  # It is the same function of `-x` as of `x`.
     COMPETITION = enum.auto()  # Only the order of its entries decides which of them count.
     MONOTONE = enum.auto()  # It keeps or reverses the order of an operand, given the others.
     MIXES = enum.auto()  # It makes new features of its operands, as a layer does.

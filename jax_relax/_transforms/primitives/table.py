@@ -129,8 +129,8 @@ RULES: dict[str, Rule] = {
     "max": _entrywise(np.maximum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
     "min": _entrywise(np.minimum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
     "clamp": _entrywise(lambda low, x, high: np.clip(x, low, high), T.CLIP, **_AS_IT_IS),
-    "abs": _entrywise(np.abs, **_AS_IT_IS),
-    "square": _entrywise(np.square, **_AS_IT_IS),
+    "abs": _entrywise(np.abs, T.EVEN, **_AS_IT_IS),
+    "square": _entrywise(np.square, T.EVEN, **_AS_IT_IS),
     "integer_pow": _entrywise(lambda x, y: x**y, params="y", **_AS_IT_IS),
     "pow": _entrywise(np.float_power, T.POWER, T.SINGULAR),
     "and": _entrywise(np.bitwise_and, *_LOGIC, on_floats=floats.both),
@@ -173,7 +173,7 @@ RULES: dict[str, Rule] = {
     "reduce": _rule(axes.reduced, params="dimensions"),
     "reduce_max": _reduction(T.EXTREME, T.COMPETITION, signs=(1,), **_AS_IT_IS),
     "reduce_min": _reduction(T.EXTREME, T.COMPETITION, signs=(-1,), **_AS_IT_IS),
-    "cumsum": _rule(axes.across, T.CUMSUM, T.LINEAR, params="axis"),
+    "cumsum": _rule(axes.across, T.CUMSUM, T.LINEAR, params="axis reverse"),
     "cumprod": _rule(axes.across, T.KEEPS_FLAGS, T.LINEAR, params="axis"),
     **_each("cummax cummin", _rule(axes.across, params="axis", **_AS_IT_IS)),
     "cumlogsumexp": _rule(axes.across, T.COMPETITION, params="axis"),
@@ -213,7 +213,7 @@ RULES: dict[str, Rule] = {
     **_each("slice split tile", _rule(axes.unresized, moved=_ALL)),
     "concatenate": _rule(axes.unresized, T.CONCATENATION, params="dimension", moved=_ALL),
     "rev": _rule(axes.across, T.REVERSAL, params="dimensions", moved=_ALL),
-    "stack": _rule(axes.stacked, params="axis", moved=_ALL),
+    "stack": _rule(axes.stacked, T.STACK, params="axis", moved=_ALL),
     "unstack": _rule(axes.reduced, params="axis", moved=_ALL),
     "pad": _rule(axes.padded, params="padding_config", moved=_ALL),
     # Reads and writes.
@@ -272,6 +272,7 @@ FUNCTIONS: dict[str, Rule] = {
     "searchsorted": _rule(None, T.BINS, discrete=thresholds.searchsorted),
     "digitize": _rule(None, T.BINS, discrete=thresholds.digitize),
     "heaviside": _rule(None, T.SIGN, T.FLAT, numpy=np.heaviside, discrete=thresholds.heaviside),
+    "signbit": _entrywise(np.signbit, discrete=thresholds.signbit),
     "trunc": _rule(None, T.FLAT, discrete=functools.partial(thresholds.rounding, name="round")),
 }
 
@@ -283,6 +284,8 @@ def rule_of(name: str, params: dict[str, Any], helper: str | None, parent: Step 
         return UNKNOWN
     if rule is RULES["integer_pow"] and params["y"] < 0:
         return _RECIPROCAL
+    if rule is RULES["integer_pow"] and params["y"] == 2:
+        return RULES["square"]
     is_test = rule.traits & {T.EQUALITY, T.INEQUALITY, T.SIGN}
     if is_test and parent and not parent.helpers.isdisjoint(jaxprs.DIVISIONS):
         return dataclasses.replace(rule, traits=rule.traits | {T.INNER}, discrete=None)

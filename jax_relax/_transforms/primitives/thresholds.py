@@ -13,7 +13,13 @@ from jax_relax._transforms.graph.axes import laid_out_from
 from jax_relax._transforms.graph.program import Step, Value
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.primitives.discrete import Discrete, Relaxation, Threshold
-from jax_relax._transforms.primitives.logits import Logits, before_sigmoid, logit, logits_of
+from jax_relax._transforms.primitives.logits import (
+    Logits,
+    before_sigmoid,
+    is_probability,
+    logit,
+    logits_of,
+)
 
 _COMPARISON = (
     "rx.{0}(a, b) for a {1} b, and rx.where(rx.{0}(a, b), x, y) for jnp.where; "
@@ -44,8 +50,9 @@ def comparison(step: Step, symbol: str) -> Discrete:
     if function is None:
         return Discrete(operation, fix)
     found = [before_sigmoid(value, step) for value in step.inputs]
+    are_probabilities = any(found) or any(map(is_probability, step.inputs))
     a, b = (
-        logits or Logits(value, *[logit] * any(found))
+        logits or Logits(value, *[logit] * are_probabilities)
         for value, logits in zip(step.inputs, found, strict=True)
     )
     revival = Threshold(
@@ -59,6 +66,12 @@ def heaviside(step: Step) -> Discrete:
     fits = step.inputs[0].shape in ((), step.outputs[0].shape)
     revival = Threshold(step.inputs[:1], lambda r, x: gate(x, **r.options)) if fits else None
     return Discrete("heaviside", _STEP, ops=("compare",), revival=revival)
+
+
+def signbit(step: Step) -> Discrete:
+    """With the gradient of `x < 0`. It is the step inside `copysign`."""
+    revival = Threshold(step.inputs, lambda r, x: gate(-x, **r.options))
+    return Discrete("signbit", "rx.less(x, 0), or rx.sign(x)", ops=("compare",), revival=revival)
 
 
 def sign(step: Step) -> Discrete:
