@@ -7,7 +7,6 @@ has any other way to the loss.
 
 import enum
 import functools
-from collections.abc import Iterable
 
 from jax_relax._transforms.analysis import samples
 from jax_relax._transforms.analysis.continuity import Continuity, continuity_of
@@ -46,6 +45,7 @@ class Analysis(Dataflow):
         self.describe = functools.cache(self._describe)
         self.verdict = functools.cache(self._verdict)
         self.continuity = functools.cache(self._continuity)
+        self._ways_round = functools.cache(self._find_ways_round)
 
     def is_discrete(self, step: Step) -> bool:
         """Whether it is one of the user's steps. This library's own have their gradient."""
@@ -104,16 +104,16 @@ class Analysis(Dataflow):
         results = self.results(step)
         group = self.group_of(results)
 
-        def reaches(bits: Bits) -> bool:
-            return any(bits[value] & group for value in results)
+        def reaches(avoided: frozenset[Edge]) -> bool:
+            return any(self._ways_round(avoided)[value] & group for value in results)
 
         if self.varied.isdisjoint(step.inputs) or step in self._policy_gradients.samples:
             return Verdict.HAS_GRADIENT
-        if not reaches(self._uncovered):
+        if not reaches(self._covered):
             return Verdict.HAS_GRADIENT
-        if not reaches(self._changing) or self.continuity(step) is Continuity.SHOWN:
+        if not reaches(self._harmless) or self.continuity(step) is Continuity.SHOWN:
             return Verdict.CONTINUOUS
-        if not reaches(self._unmasked):
+        if not reaches(self._harmless | self._masks):
             return Verdict.MASKS
         return Verdict.CONTINUOUS if self.continuity(step) is Continuity.LIKELY else Verdict.JUMPS
 
@@ -129,14 +129,12 @@ class Analysis(Dataflow):
         is_known = step.place.sampler or not step.helpers.isdisjoint(jaxprs.CONTINUOUS)
         if is_nan_test or step.has(Trait.CHECK) or is_known:
             return Continuity.SHOWN
-        group = self.group_of(results)
+        group, changing = self.group_of(results), self._ways_round(self._harmless)
 
         def matters(operand: Value, output: Value) -> bool:
-            return bool(self._changing[output] & group) and (operand, output) not in self._covered
+            return bool(changing[output] & group) and (operand, output) not in self._covered
 
-        outputs = {
-            value for each in self.groups for value in each if self.group_of([value]) == group
-        }
+        outputs = {v for each in self.groups for v in each if self.group_of([v]) == group}
         return continuity_of(self.program, step, self.varied, outputs, matters)
 
     @functools.cached_property
@@ -163,32 +161,15 @@ class Analysis(Dataflow):
         return set(find_masks(self.program, self))
 
     @functools.cached_property
-    def _own_scores(self) -> set[Edge]:
-        return set(find_own_scores(self.program, self.varied))
-
-    @functools.cached_property
-    def _covered(self) -> set[Edge]:
+    def _covered(self) -> frozenset[Edge]:
         """The uses that have a gradient by other means."""
-        return self._straight_through | self._policy_gradients.weights
+        return frozenset(self._straight_through | self._policy_gradients.weights)
 
     @functools.cached_property
-    def _uncovered(self) -> Bits:
-        return self._ways_round(self._covered)
+    def _harmless(self) -> frozenset[Edge]:
+        """Those, and the reads of a choice's own score."""
+        return self._covered.union(find_own_scores(self.program, self.varied))
 
-    @functools.cached_property
-    def _changing(self) -> Bits:
-        return self._ways_round(self._covered, self._own_scores, known=self._uncovered)
-
-    @functools.cached_property
-    def _unmasked(self) -> Bits:
-        return self._ways_round(self._covered, self._own_scores, self._masks, known=self._changing)
-
-    def _ways_round(self, *uses: Iterable[Edge], known: Bits | None = None) -> Bits:
-        """The groups of outputs that each value reaches by none of these uses.
-
-        `known` is the answer without the last kind.
-        """
-        if known is not None and not uses[-1]:
-            return known
-        edges = self.unstopped.without(set[Edge]().union(*uses))
-        return edges.spread(self.groups, backwards=True)
+    def _find_ways_round(self, uses: frozenset[Edge]) -> Bits:
+        """The groups of outputs that each value reaches by none of these uses."""
+        return self.unstopped.without(uses).spread(self.groups, backwards=True)

@@ -30,7 +30,6 @@ class Sides(enum.Enum):
 
     EQUAL = enum.auto()
     DIFFERENT = enum.auto()
-    ALWAYS_EQUAL = enum.auto()  # Nearby too, which may be due to the numbers that were drawn.
     NOT_FINITE = enum.auto()
     UNKNOWN = enum.auto()  # The threshold acts on the function in more ways than entry by entry.
 
@@ -77,7 +76,7 @@ def compare_sides(thresholds: list[Step], function: Value) -> Sides:
     grid = np.unique(np.concatenate([-landmarks, landmarks]))
     trials, below, above = _flips(flag, pivot, grid[np.isfinite(grid)], given)
     given = {node: numbers[trials] for node, numbers in given.items()}
-    return _compared(root, pivot, below, above, given) if len(trials) else Sides.ALWAYS_EQUAL
+    return _compared(root, pivot, below, above, given) if len(trials) else Sides.EQUAL
 
 
 def _node(value: Value, layout: _Layout, nodes: list[_Node], depth: int) -> _Node:
@@ -182,6 +181,11 @@ def _flips(flag: _Node, pivot: _Node, grid: Any, given: dict[_Node, Any]) -> tup
     return trials, below[:, None], above[:, None]
 
 
+def _is_stepped(value: Value) -> bool:
+    is_flat = value.made_by(Trait.FLAT) and not value.made_by(Trait.STOP_GRADIENT)
+    return bool(is_flat) or not value.is_inexact
+
+
 def _compared(root: _Node, pivot: _Node, below: Any, above: Any, given: dict[_Node, Any]) -> Sides:
     at = np.where(np.abs(below) < 1e-13, 0, below).astype(np.float32).astype(float)
     step = 1e-3 * np.abs(at) + 1e-6
@@ -189,10 +193,7 @@ def _compared(root: _Node, pivot: _Node, below: Any, above: Any, given: dict[_No
 
     def with_flags_from(side: Any) -> Any:
         _evaluate(root, known := given | {pivot: side})
-        held = {
-            n: x for n, x in known.items() if not n.value.is_inexact or n.value.made_by(Trait.FLAT)
-        }
-        held = {node: x for node, x in held.items() if not node.value.made_by(Trait.STOP_GRADIENT)}
+        held = {node: x for node, x in known.items() if _is_stepped(node.value)}
         return np.broadcast_to(_evaluate(root, held | given | {pivot: points}), points.shape)
 
     margin = 1e-6 * np.abs(at)
@@ -210,6 +211,4 @@ def _compared(root: _Node, pivot: _Node, below: Any, above: Any, given: dict[_No
         allowed += np.where(is_asymptote, np.fmax(np.abs(left[:, 2] - left[:, 1]), 0) / 20, 0)
     if not is_finite.any():
         return Sides.NOT_FINITE
-    if np.any(is_finite & (gap > allowed)):
-        return Sides.DIFFERENT
-    return Sides.EQUAL if np.any(is_finite & (slope > 0)) else Sides.ALWAYS_EQUAL
+    return Sides.DIFFERENT if np.any(is_finite & (gap > allowed)) else Sides.EQUAL

@@ -130,7 +130,7 @@ class _Walk:
         if self.has_sides and may_cancel and is_entrywise and self._is_fed(step, self.origins):
             sides = compare(step.outputs[0]) if step.outputs[0].is_inexact else Sides.UNKNOWN
             sides = Sides.UNKNOWN if self._is_one_of_many(step) else sides
-        if sides in (Sides.EQUAL, Sides.ALWAYS_EQUAL):
+        if sides is Sides.EQUAL:
             return _Role.OFFSET if is_offset else None
         # Nothing settles it. It passes if the operand feeds a branch that the flag selects.
         selects = step.has(Trait.SELECT, Trait.PRODUCT, Trait.QUOTIENT) and (

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Self
 
 from jax_relax._transforms.graph.constants import known_scalar
@@ -65,7 +65,7 @@ class Edges:
             for operand in operands(step, position)
         )
 
-    def without(self, edges: set[Edge]) -> "Edges":
+    def without(self, edges: Container[Edge]) -> "Edges":
         return Edges(pair for pair in self.pairs if pair not in edges) if edges else self
 
     def upstream(self, values: Iterable[Value]) -> set[Value]:
@@ -82,10 +82,8 @@ class Edges:
         for number, group in enumerate(groups):
             for value in group:
                 bits[value] |= 1 << number
-        pairs, is_settled = (
-            [(b, a) for a, b in self.pairs[::-1]] if backwards else self.pairs,
-            False,
-        )
+        pairs = [(b, a) for a, b in self.pairs[::-1]] if backwards else self.pairs
+        is_settled = False
         while not is_settled:
             is_settled = True
             for start, end in pairs:

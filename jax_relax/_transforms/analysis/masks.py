@@ -165,7 +165,7 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
                 continue
             elif user.rule.is_elementwise and any(_is_extreme(other, value) for other in others):
                 # From here they are relative to the best, as in a softmax.
-                competes |= any(each.has(Trait.EXP) for each in program.users[user.outputs[0]])
+                competes |= bool(program.after(user.outputs[0], Trait.EXP))
             elif user.indices and not user.rule.write and not user.has(Trait.SELECT):
                 continue  # The score of an entry that was chosen.
             elif _is_pairwise(user) and not flow.varied.isdisjoint(others):
@@ -213,13 +213,12 @@ def _normalises(program: Program, step: Step) -> bool:
     if step.has(Trait.CUSTOM_RULE):
         return holds(step, Trait.COMPETITION)
 
-    def uses(earlier: Step, trait: Trait) -> list[Step]:
-        users = program.users[earlier.outputs[0]]
-        relaid = (each for user in users if user.has(Trait.RELAYOUT) for each in uses(user, trait))
-        return [*(user for user in users if user.has(trait)), *relaid]
+    def takers(values: list[Value], trait: Trait) -> list[Value]:
+        relaid = closure(values, lambda value: program.after(value, Trait.RELAYOUT))
+        return [output for value in relaid for output in program.after(value, trait)]
 
-    sums = uses(step, Trait.SUM) if step.has(Trait.EXP) else []
-    return any(uses(step, Trait.QUOTIENT) or uses(total, Trait.LOG) for total in sums)
+    sums = takers(step.outputs, Trait.SUM) if step.has(Trait.EXP) else []
+    return bool(sums and (takers(step.outputs, Trait.QUOTIENT) or takers(sums, Trait.LOG)))
 
 
 def _is_extreme(value: Value, scores: Value) -> bool:

@@ -55,12 +55,11 @@ class PolicyGradients:
         """Whether it is flags that mask the reward too, as after an end token, and so no reward."""
 
         def related(value: Value) -> set[Value]:
-            later = (output for user in self.program.users[value] for output in user.outputs)
-            return self._flags & {*later, *(value.source.inputs if value.source else [])}
+            earlier = value.source.inputs if value.source else []
+            return self._flags & {*self.program.after(value), *earlier}
 
         family = closure(self._flags & {weight}, related, limit=32)
-        users = (user for value in family for user in self.program.users[value])
-        masked = {user.outputs[0] for user in users if user.has(Trait.PRODUCT, Trait.SELECT)}
+        masked = {v for x in family for v in self.program.after(x, Trait.PRODUCT, Trait.SELECT)}
         masked -= self._flags | {product for _, product in weights}
         group = self.flow.group_of([weight])
         return any(v.is_inexact and self.flow.group_of([v]) == group for v in masked)
@@ -119,20 +118,16 @@ class _Search:
             if not self._picks(step, value, table):
                 continue
             is_log = table in self.found.logs or _takes_log(step) or self._are_logits(table)
-            is_row = (
-                self.has_classes
-                and not step.has(Trait.DOT)
-                and output.size >= table.size > value.size - 1
-            )
+            is_whole = output.size >= table.size >= value.size
+            is_row = self.has_classes and is_whole and not step.has(Trait.DOT)
             roles.append(_Role.LOG if is_log else _Role.ROW if is_row else _Role.PICKED)
             if is_log and role is _Role.WEIGHTED:
                 self.products.add((value, output))
         if step.has(Trait.PRODUCT) and any(map(self._depends, others)):
             return [*roles, _Role.WEIGHTED]
         is_index = not any(v.is_inexact or v.is_bool for v in step.outputs)
-        is_flag = output.is_bool and not (
-            self.has_classes and step.has(Trait.LOGIC) and value.is_bool
-        )
+        is_combined = self.has_classes and step.has(Trait.LOGIC) and value.is_bool
+        is_flag = output.is_bool and not is_combined
         is_plain = _keeps_scale(step) or step.has(Trait.PRODUCT, Trait.STOP_GRADIENT)
         is_kept = is_index or is_flag or (is_plain and not any(map(self._is_trained, others)))
         return [*roles, role] if is_kept else roles
@@ -161,11 +156,8 @@ class _Search:
         if role is _Role.LOG:
             return [role] if self._stays_log(step, value, others) else []
         is_normalised = step.has(Trait.ADD) and not self.found.logs.isdisjoint(others)
-        if (
-            _takes_log(step)
-            or is_normalised
-            or (step.has(Trait.QUOTIENT) and self._is_relative(step))
-        ):
+        is_ratio = step.has(Trait.QUOTIENT) and self._is_relative(step)
+        if _takes_log(step) or is_normalised or is_ratio:
             return [_Role.LOG]
         is_kept = _keeps_scale(step) or step.has(Trait.QUOTIENT, Trait.KEEPS_FLAGS)
         return [role] if is_kept else []
@@ -173,12 +165,8 @@ class _Search:
     def _stays_log(self, step: Step, value: Value, others: list[Value]) -> bool:
         """It does not once it is a layer's input, or a bonus on a reward. It notes products."""
         if step.has(*_PRODUCTS):
-            is_layer = (
-                others
-                and step.has(Trait.DOT)
-                and step.outputs[0].shape
-                and len(others[0].shape) > 1
-            )
+            has_matrix = any(len(other.shape) > 1 for other in others)
+            is_layer = step.has(Trait.DOT) and step.outputs[0].shape and has_matrix
             if not step.has(Trait.QUOTIENT):
                 self.products.update((other, step.outputs[0]) for other in others)
             return bool(others) and not is_layer
@@ -190,7 +178,7 @@ class _Search:
         if step.has(Trait.EXP):
             return self._is_relative(value.made_by(Trait.ADD))
         if step.has(Trait.ADD) and any(map(self._is_reward, others)):
-            return any(user.has(Trait.EXP) for user in self.found.program.users[step.outputs[0]])
+            return bool(self.found.program.after(step.outputs[0], Trait.EXP))
         return _keeps_scale(step)
 
     def _is_reward(self, value: Value) -> bool:

@@ -13,8 +13,7 @@ from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.dataflow import blocked
 from jax_relax._transforms.analysis.selection import Selection
 from jax_relax._transforms.diagnose.blockers import Block, Blocker, Kind, find_blocks
-from jax_relax._transforms.diagnose.measure import measure
-from jax_relax._transforms.diagnose.report import DiscreteStep, Report
+from jax_relax._transforms.diagnose.report import DiscreteStep, Report, measure
 from jax_relax._transforms.following.plan import Plan
 from jax_relax._transforms.graph.program import Value
 from jax_relax._transforms.primitives.discrete import OPS
@@ -95,19 +94,15 @@ def diagnose(
 
 def _steps(analysis: Analysis) -> list[DiscreteStep]:
     """Those that an input reaches, but not the cast in a continuous `floor(x).astype(int)`."""
-    reached, found = set(analysis.inputs), []
-    influenced = analysis.influence.downstream(reached)
-    steps = [s for s in analysis.program.steps if not influenced.isdisjoint(s.inputs)]
+    steps = [s for s in analysis.program.steps if not analysis.influenced.isdisjoint(s.inputs)]
     steps = [s for s in steps if any(analysis.group_of(edge[1:]) for edge in blocked(s))]
     steps = list(filter(analysis.is_discrete, steps))
     harmless = (step for step in steps if not analysis.verdict(step).loses_gradient)
     ends = {edge for step in harmless for edge in blocked(step)}
-    reached = analysis.influence.without(ends).downstream(reached)
-    for step in steps:
-        if not reached.isdisjoint(step.inputs):
-            kind = analysis.describe(step).operation
-            found.append(DiscreteStep(str(step.place), kind, analysis.verdict(step)))
-    return list(dict.fromkeys(found))
+    reached = analysis.influence.without(ends).downstream(analysis.inputs)
+    steps = [step for step in steps if not reached.isdisjoint(step.inputs)]
+    found = ((str(s.place), analysis.describe(s).operation, analysis.verdict(s)) for s in steps)
+    return [DiscreteStep(*each) for each in dict.fromkeys(found)]
 
 
 def _sort_inputs(analysis: Analysis, paths: list[str], report: Report) -> dict[str, list[Block]]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_relax._transforms.analysis import Analysis
-from jax_relax._transforms.analysis.dataflow import Edge, Edges, blocked
+from jax_relax._transforms.analysis.dataflow import Edge, Edges, blocked, nearby
 from jax_relax._transforms.diagnose.custom_rules import dependencies, gradient_routes
-from jax_relax._transforms.diagnose.structures import structured_fix
+from jax_relax._transforms.graph.constants import varies
 from jax_relax._transforms.graph.places import Place
 from jax_relax._transforms.graph.program import Step
 from jax_relax._transforms.graph.rule import Trait
@@ -30,6 +30,8 @@ _STOPPED = "probably meant; if not, remove it, or use rx.straight_through(forwar
 _IGNORED = "the surrogate ignores this argument; make it depend on all that needs a gradient"
 _RULE = "probably meant; if not, return this gradient from the rule, as with rx.custom_gradient"
 _UNKNOWN = "diagnose the function that it is given, or look at the values of jax.grad"
+_SPAN = "rx.span(start, end), which picks the best span without the table of all of them"
+_CHAIN = "rx.viterbi(emissions, transitions), or rx.dynamic_program for any other recurrence"
 _LOOP = (
     "jax.grad refuses it; use jax.lax.scan or a fori_loop with static bounds, or wrap a solver in "
     "rx.through_solver"
@@ -90,7 +92,7 @@ def _discrete(analysis: Analysis, step: Step, judged: Step) -> Blocker:
     discrete = analysis.describe(step)
     kind = Kind.CHOICE if discrete.is_choice else Kind.THRESHOLD
     is_lost = not step.place.ours and analysis.verdict(judged).loses_gradient
-    fix = structured_fix(step) or discrete.fix
+    fix = _structured_fix(step) or discrete.fix
     return Blocker(discrete.operation, step.place, kind if is_lost else Kind.HARMLESS, fix)
 
 
@@ -99,10 +101,7 @@ def _in_rule(analysis: Analysis, step: Step, unused: set[Edge]) -> Iterator[Bloc
     active = tuple(n for n, value in enumerate(step.inputs) if analysis.trains[value])
     if not active or not step.outputs:
         return
-    body, blocker = (
-        step.body(),
-        Blocker("custom derivative rule", step.place, Kind.STOPPED, _RULE),
-    )
+    body, blocker = step.body(), Blocker("custom derivative rule", step.place, Kind.STOPPED, _RULE)
     dependent = dependencies(body)
     try:
         connected = gradient_routes(step, active)
@@ -126,3 +125,27 @@ def _in_rule(analysis: Analysis, step: Step, unused: set[Edge]) -> Iterator[Bloc
                 yield Block(_discrete(analysis, inner, step), step, (operand, output))
         elif connected.isdisjoint(pairs):
             yield Block(blocker, step, (operand, output))
+
+
+def _structured_fix(step: Step) -> str | None:
+    """For an argmax in a hand-written search over spans or chains, what replaces the search."""
+    if not step.has(Trait.COMPETITION) or "axes" not in step.params:
+        return None
+    passed = Trait.ADD, Trait.PRODUCT, Trait.RELAYOUT, Trait.SELECT
+    earlier = nearby(step.inputs, lambda each: each.has(*passed))
+    classes = step.inputs[0].shape[step.params["axes"][0]]
+    for table in filter(None, (value.made_by(Trait.ADD, Trait.PRODUCT) for value in earlier)):
+        shape = table.outputs[0].shape[-2:]
+        if len(shape) != 2 or shape[0] != shape[1] or len(table.inputs) != 2:
+            continue
+        rank = len(table.outputs[0].shape)
+        spread = [(varies(value, rank - 2), varies(value, rank - 1)) for value in table.inputs]
+        if set(spread) == {(True, False), (False, True)} and classes == shape[0] ** 2:
+            return _SPAN
+        # The best totals so far, which are the maxima of the step before, meet the transitions.
+        totals = (value for value, axes in zip(table.inputs, spread, strict=True) if sum(axes) == 1)
+        behind = nearby(totals, lambda each: each.has(Trait.MERGE, *passed))
+        maxima = filter(None, (value.made_by(Trait.EXTREME) for value in behind))
+        if classes == shape[0] and any(each.inputs[0].shape[-2:] == shape for each in maxima):
+            return _CHAIN
+    return None

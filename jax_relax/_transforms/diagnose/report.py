@@ -5,11 +5,46 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from jax_relax._transforms.analysis import Verdict
 from jax_relax._transforms.diagnose.blockers import Blocker, Kind
-from jax_relax._transforms.diagnose.measure import Measurement
+from jax_relax._transforms.tracing.call import Trace
 
 _WIDTH = 88
+
+
+class Measurement(NamedTuple):
+    """An input's gradient: its Euclidean norm, and the share of its entries that are zero."""
+
+    norm: float
+    zeros: float
+
+
+def measure(traced: Trace, positions: dict[str, int]) -> dict[str, Measurement]:
+    """Runs the gradient of the trace's inputs at these positions."""
+    given = [leaf.value for leaf in traced.inputs]
+    if any(isinstance(value, jax.ShapeDtypeStruct) for value in given):
+        raise TypeError("measure runs the gradient, so diagnose must be given arrays, not shapes.")
+    outputs = [value for value in traced.groups[0] if value.is_inexact]
+
+    def projected(varied: dict[int, Any]) -> Any:
+        results = traced.replay(*(varied.get(n, value) for n, value in enumerate(given)))
+        # Not a plain sum, which is constant for a softmax.
+        weights = (np.random.default_rng(0).normal(size=v.shape) if v.shape else 1 for v in outputs)
+        pairs = zip(outputs, weights, strict=True)
+        return sum((jnp.vdot(w, results[v].astype(float)).real for v, w in pairs), jnp.zeros(()))
+
+    gradients = jax.grad(projected)({n: given[n] for n in positions.values()})
+    found = {path: np.asarray(gradients[n]) for path, n in positions.items()}
+    return {
+        path: Measurement(
+            float(np.linalg.norm(x.astype(complex))), float(np.mean(x == 0) if x.size else 0)
+        )
+        for path, x in found.items()
+    }
 
 
 class DiscreteStep(NamedTuple):
@@ -52,9 +87,8 @@ class Report:
         return Report, (*findings, _needs_program)
 
     def __repr__(self) -> str:
-        total = sum(
-            map(len, [self.cut_off, self.partly_blocked, self.unused, self.unexamined, self.live])
-        )
+        lists = self.cut_off, self.partly_blocked, self.unused, self.unexamined, self.live
+        total = sum(map(len, lists))
         if len(self.live) == total:
             return f"Every float input can receive a gradient ({total} of {total})."
         sections = [
@@ -81,13 +115,8 @@ class Report:
             lines.append(f"  {blocker.operation} at {blocker.place}")
             if code := blocker.place.code:
                 lines.append(f"    code:   {code}")
-            lines += [
-                _field(
-                    "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: ",
-                    ", ".join(blocked),
-                ),
-                _field("    fix:    ", blocker.fix),
-            ]
+            label = "    inputs: " if blocker.kind is Kind.UNKNOWN else "    blocks: "
+            lines += [_field(label, ", ".join(blocked)), _field("    fix:    ", blocker.fix)]
         return "\n".join(lines)
 
 

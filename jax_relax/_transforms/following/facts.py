@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Hashable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 from jax_relax._transforms.graph.axes import AxisMap
 from jax_relax._transforms.graph.program import Step, Value
@@ -102,6 +102,21 @@ class Fact:
         if self.terms or not (self.is_flag or self.is_ordinal):
             return self.terms
         return (Term.per_entry(value, value, 2, (0, 1) if self.is_flag else None),)
+
+
+class Group(NamedTuple):
+    """A choice that operands share. For each, `members` says which of its own terms that is."""
+
+    term: Term
+    members: dict[int, int]
+
+
+def grouped(members: Iterable[tuple[Term, int, int]]) -> list[Group]:
+    """From each term, its operand and its place among that operand's."""
+    groups: dict[Hashable, Group] = {}
+    for term, operand, n in members:
+        groups.setdefault(term.key, Group(term, {})).members[operand] = n
+    return list(groups.values())
 
 
 def leading(facts: Iterable[Fact]) -> Fact:

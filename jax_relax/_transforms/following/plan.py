@@ -6,8 +6,8 @@ import dataclasses
 from jax_relax._transforms.analysis import Analysis, Verdict
 from jax_relax._transforms.analysis.dataflow import Edges
 from jax_relax._transforms.analysis.selection import Selection
+from jax_relax._transforms.following.surrogates import Use
 from jax_relax._transforms.following.tracking import Tracker
-from jax_relax._transforms.following.uses.base import Use
 from jax_relax._transforms.following.uses.sources import Chosen, Source, Stepped
 from jax_relax._transforms.graph.program import Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
@@ -19,8 +19,11 @@ class Plan:
 
     Attributes:
         tracker: All that can be followed, whether it leads to an output or not.
-        uses: Those of its uses that lie between a discrete step and an output.
+        needed: Those of its uses that lie between a discrete step and an output.
+        uses: The same, by step.
         sources: Those among them that are revived steps.
+        revived: The floats that they give a gradient.
+        scores: The operands of the sources.
         cut: The loops and callbacks on a revived path, which JAX cannot differentiate.
         gradients: The edges that pass a gradient, the revived ones included.
     """
@@ -35,15 +38,15 @@ class Plan:
         revived = ((a, b) for use in uses for a in use.operands for b in (*use.facts, *use.revived))
         edges = Edges([*analysis.gradients.pairs, *revived]).without(self.held)
         live = edges.upstream(v for group in analysis.groups for v in group if v.is_inexact)
-        needed = _needed(uses, live)
-        self.uses: dict[Step, list[Use]] = {}
-        for use in filter(needed.__contains__, uses):
+        self.needed, self.uses = _needed(uses, live), dict[Step, list[Use]]()
+        for use in self.needed:
             self.uses.setdefault(use.step, []).append(use)
-        self.sources = [use for use in uses if use in needed and isinstance(use, Source)]
-        self.cut = self._undifferentiable(needed, edges, live) if needed else set()
-        self.gradients = edges.without(
-            {e for e in edges.pairs if self.cut and self.cut_at(e[1].source)}
-        )
+        self.sources = [use for use in self.needed if isinstance(use, Source)]
+        self.revived = [value for use in self.needed for value in use.revived]
+        self.scores = [value for use in self.sources for value in use.operands]
+        self.cut = self._undifferentiable(edges, live) if self.needed else set()
+        closed = {edge for edge in edges.pairs if self.cut and self.cut_at(edge[1].source)}
+        self.gradients = edges.without(closed)
 
     def is_selected(self, step: Step) -> bool:
         """Whether the selection names it, and it jumps."""
@@ -57,24 +60,20 @@ class Plan:
 
     def cut_at(self, step: Step | None) -> Step | None:
         """The step itself, or the loop around it, if that has to be held fixed."""
-        return (
-            next(filter(self.cut.__contains__, [step, *step.ancestors()]), None) if step else None
-        )
+        around = [step, *step.ancestors()] if step else []
+        return next((each for each in around if each in self.cut), None)
 
     def _revive(self, step: Step) -> Use | None:
         revival = self.analysis.describe(step).revival if self.is_selected(step) else None
         if revival is None or step.closed_by:
             return None
-        return (
-            Chosen.plan(step, revival)
-            if isinstance(revival, Choice)
-            else Stepped.plan(step, revival)
-        )
+        if isinstance(revival, Choice):
+            return Chosen.plan(step, revival)
+        return Stepped.plan(step, revival)
 
-    def _undifferentiable(self, uses: set[Use], edges: Edges, live: set[Value]) -> set[Step]:
+    def _undifferentiable(self, edges: Edges, live: set[Value]) -> set[Step]:
         """They would raise an error where there was a gradient, or none was asked of them."""
-        after = edges.downstream(value for use in uses for value in use.revived)
-        before = edges.upstream(value for use in self.sources for value in use.operands)
+        after, before = edges.downstream(self.revived), edges.upstream(self.scores)
         new, cut = (before | after) & live & self.analysis.varied, set()
         for step in self.analysis.program.steps:
             if step.has(Trait.CALLBACK) and step.outputs and not after.isdisjoint(step.inputs):
@@ -85,7 +84,7 @@ class Plan:
         return cut
 
 
-def _needed(uses: list[Use], live: set[Value]) -> set[Use]:
+def _needed(uses: list[Use], live: set[Value]) -> list[Use]:
     makers = collections.defaultdict(list)
     for use in uses:
         for value in use.facts:
@@ -95,4 +94,5 @@ def _needed(uses: list[Use], live: set[Value]) -> set[Use]:
         followed = (v for v in use.operands if not (isinstance(use, Source) and v.is_inexact))
         return [maker for value in followed for maker in makers[value]]
 
-    return set(closure((use for use in uses if not live.isdisjoint(use.revived)), behind))
+    needed = set(closure((use for use in uses if not live.isdisjoint(use.revived)), behind))
+    return [use for use in uses if use in needed]

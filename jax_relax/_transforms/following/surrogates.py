@@ -4,6 +4,7 @@ The surrogate of a number is its variation, `x - stop_gradient(x)`: it is zero, 
 derivatives. That of a value with terms is a tuple of `Alternatives`, one for each term.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -55,6 +56,14 @@ class Scope(interpreter.Scope):
         super().write(values, arrays)
         pairs = zip(values, extras or (), strict=False)
         self.surrogates.update({value: extra for value, extra in pairs if extra is not None})
+
+    def revive(self, value: Value, surrogate: Surrogate) -> None:
+        """Adds the derivatives of a surrogate to those of a float."""
+        result = self.arrays[value]
+        if isinstance(surrogate, tuple):
+            changes = (_expected_change(self.dense(w), each, result) for w, each in surrogate)
+            surrogate = functools.reduce(jnp.add, changes)
+        self.arrays[value] = varied(result, surrogate, forward_mode=self.relaxation.forward_mode)
 
     def zeros(self, value: Value) -> Array:
         """Made from the array, so that they lie on a mesh in the same way."""
@@ -130,7 +139,7 @@ def varied(value: Array, variation: Array, *, forward_mode: bool) -> Array:
     return attach(value, lambda variation: variation, variation, forward_mode=forward_mode)
 
 
-def expected_change(weights: Array, outcomes: Array, actual: Array) -> Array:
+def _expected_change(weights: Array, outcomes: Array, actual: Array) -> Array:
     """`sum(weights * outcomes)` over classes. An outcome that is not finite changes nothing."""
     outcomes, actual = lax.stop_gradient((outcomes, actual))
     gaps = outcomes - actual[..., None]
@@ -167,3 +176,30 @@ def _neighbours(variation: Array, count: Array, last: int | None) -> Alternative
         below, above = jnp.clip(below, 0, last), jnp.clip(above, 0, last)
     slope = variation / jnp.maximum(above - below, 1).astype(variation.dtype)
     return _flipped(slope)._replace(outcomes=jnp.stack([below, above], -1).astype(count.dtype))
+
+
+@dataclasses.dataclass(eq=False)
+class Use:
+    """What a step does with the surrogates of some of its operands.
+
+    Attributes:
+        operands: The values that get a gradient through it.
+        facts: For the outputs that it gives a surrogate.
+        revived: The float outputs that it gives a gradient.
+    """
+
+    step: Step
+    operands: list[Value]
+    facts: dict[Value, Fact]
+    revived: list[Value]
+
+    def run(self, scope: Scope) -> dict[Value, Surrogate]:
+        """Once the step has run, revives those floats and returns the surrogates for `facts`."""
+        found = self.surrogates(scope)
+        for value in self.revived:
+            scope.revive(value, found[value])
+        return {value: found[value] for value in self.facts}
+
+    def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
+        """For the outputs of both kinds."""
+        raise NotImplementedError

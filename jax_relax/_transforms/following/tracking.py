@@ -6,13 +6,10 @@ from collections.abc import Callable, Hashable
 
 from jax_relax._transforms.analysis.dataflow import Edge
 from jax_relax._transforms.following.facts import Fact, are_counts, leading, number
-from jax_relax._transforms.following.uses.arithmetic import Arithmetic, Blend, Cast
-from jax_relax._transforms.following.uses.base import Use
-from jax_relax._transforms.following.uses.branches import Branches
-from jax_relax._transforms.following.uses.equality import OneHot
-from jax_relax._transforms.following.uses.logic import Logic
+from jax_relax._transforms.following.surrogates import Use
 from jax_relax._transforms.following.uses.moves import Move
-from jax_relax._transforms.following.uses.per_class import PerClass
+from jax_relax._transforms.following.uses.numbers import Arithmetic, Blend, Logic, OneHot, Product
+from jax_relax._transforms.following.uses.per_class import Branches, PerClass
 from jax_relax._transforms.following.uses.reads import Read, Write
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
@@ -146,7 +143,7 @@ class Tracker:
         if step.has(Trait.CAST):
             return self._cast(step, operands)
         if step.has(Trait.DOT) and step.outputs[0].is_inexact:
-            return [Cast(step, [step.inputs[p] for p in operands], {}, step.outputs)]
+            return [Product(step, [step.inputs[p] for p in operands], {}, step.outputs)]
         if step.has(Trait.SELECT) and step.outputs[0].is_inexact and step.inputs[0].is_bool:
             return [Blend(step, step.inputs[:1], {}, step.outputs)]
         has_count = are_counts(facts)
@@ -180,7 +177,7 @@ class Tracker:
             kept = Arithmetic(step, [operand], {output: fact}, [])
         uses = [kept] if kept else self._give_up(step, operands)
         is_revived = output.is_inexact and not operand.is_inexact and not fact.is_constant
-        return [*uses, Cast(step, [operand], {}, [output])] if is_revived else uses
+        return [*uses, Arithmetic(step, [operand], {}, [output])] if is_revived else uses
 
     def _give_up(self, step: Step, operands: Operands) -> list[Use]:
         lost = [step.inputs[p] for p, fact in operands.items() if not fact.is_constant]

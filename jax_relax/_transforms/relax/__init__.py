@@ -146,8 +146,7 @@ def _relaxation(plan: Plan, method: Method, temperature: Temperature | None) -> 
     def guarded(x: Any) -> Any:
         return guards.finite(x, forward_mode=forward_mode) if is_traced(x) else x
 
-    scores = (value for source in plan.sources for value in source.operands)
-    dtype = working_dtype(*(value.aval.dtype for value in scores if value.is_inexact))
+    dtype = working_dtype(*(value.aval.dtype for value in plan.scores if value.is_inexact))
     return Relaxation(jax.tree.map(guarded, method), guarded(temperature), forward_mode, dtype)
 
 

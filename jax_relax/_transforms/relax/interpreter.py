@@ -12,9 +12,8 @@ from jax_relax._transforms.following.surrogates import Scope
 from jax_relax._transforms.following.uses.moves import Move, surrogate_as
 from jax_relax._transforms.following.uses.sources import Source
 from jax_relax._transforms.graph import jaxprs
-from jax_relax._transforms.graph.program import Step, Value
+from jax_relax._transforms.graph.program import Block, Step, Value
 from jax_relax._transforms.graph.rule import Trait
-from jax_relax._transforms.relax.protection import protect
 from jax_relax._transforms.tracing import guards
 from jax_relax._transforms.tracing.interpreter import Interpreter
 
@@ -23,9 +22,8 @@ class Reviver(Interpreter[Scope]):
     """Carries out a plan."""
 
     def __init__(self, plan: Plan) -> None:
-        singular, self.borders = protect(plan)
-        self.plan, uses = plan, [use for uses in plan.uses.values() for use in uses]
-        reached = plan.gradients.downstream(value for use in uses for value in use.revived)
+        self.plan, uses, reached = plan, plan.needed, plan.gradients.downstream(plan.revived)
+        singular, self.borders = _protect(plan, reached)
         self.held = {
             (b.source, a) for a, b in plan.held if b.source and a.is_inexact and a in reached
         }
@@ -75,9 +73,7 @@ class Reviver(Interpreter[Scope]):
     def _apply(self, step: Step, scope: Scope) -> None:
         parts: dict[Value, list[tuple[Any, Fact]]] = {}
         for use in self.plan.uses[step]:
-            if use.revived:
-                scope.arrays.update(use.results(scope))
-            for value, surrogate in use.surrogates(scope).items() if use.facts else ():
+            for value, surrogate in use.run(scope).items():
                 parts.setdefault(value, []).append((surrogate, use.facts[value]))
         for value, found in parts.items():
             if scope.facts[value].terms:
@@ -85,3 +81,34 @@ class Reviver(Interpreter[Scope]):
             else:
                 variations = (scope.as_variation(*part, value) for part in found)
                 scope.surrogates[value] = functools.reduce(jnp.add, variations)
+
+
+def _protect(
+    plan: Plan, reached: set[Value]
+) -> tuple[dict[Step, list[bool]], dict[Step, list[Value]]]:
+    """Among the steps that only `relax` gives a cotangent, those that `guards.py` must look after.
+
+    They are those where a NaN could arise; and the outermost ones, with the inputs and operands
+    through which it would join a gradient that worked.
+    """
+    analysis, borders = plan.analysis, {}
+    targets = next(filter(None, map(reached.intersection, analysis.groups)), ())
+    old = analysis.gradients.upstream(targets)
+    new = (plan.gradients.upstream(plan.scores) & analysis.varied) - old
+
+    def is_border(value: Value) -> bool:
+        is_entry = value.source is None or value.source.has(Trait.LINK)
+        return value.is_inexact and value in analysis.varied and (value in old or is_entry)
+
+    def visit(block: Block) -> None:
+        for step in block.steps:
+            outputs = {value for value in step.outputs if value.is_inexact}
+            if not new.isdisjoint(outputs) and old.isdisjoint(outputs):
+                borders[step] = list(dict.fromkeys(filter(is_border, step.inputs)))
+            elif step.blocks and guards.can_open(step):
+                for inner in step.blocks:
+                    visit(inner)
+
+    if new and not plan.forward_mode:
+        visit(analysis.program.main)
+    return guards.find_singular(new, analysis.varied), borders

@@ -10,8 +10,7 @@ from jax import Array
 
 from jax_relax._core import rules
 from jax_relax._transforms.following.facts import Fact, Term, are_counts, number, with_terms
-from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, resized
-from jax_relax._transforms.following.uses.base import Use
+from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use, resized
 from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.axes import relaid
 from jax_relax._transforms.graph.program import Step, Value
@@ -30,7 +29,9 @@ class Move(Use):
         terms = {value: fact.terms_of(value) for value, fact in given.items()}
         has_terms = any(fact.terms for fact in given.values()) and all(terms.values())
         if not has_terms or are_counts(given.values()):
-            return cls.of_numbers(step, given)
+            is_flag = all(v.is_bool or (v in given and given[v].is_flag) for v in step.moved)
+            fact = number(given, is_flag=is_flag)
+            return cls(step, list(given), dict.fromkeys(step.outputs, fact), [])
         classes = max(sum(term.classes for term in some) for some in terms.values())
         tables = [some[0].table if len(some) == 1 else None for some in terms.values()]
         longest = max(tables, key=lambda table: len(table or ()))
@@ -44,15 +45,6 @@ class Move(Use):
                 term = dataclasses.replace(term, axes=tuple(zip(axes, axes, strict=True)))
             facts[output] = with_terms(given.values(), [term])
         return cls(step, list(given), facts, [])
-
-    @classmethod
-    def of_numbers(cls, step: Step, given: dict[Value, Fact]) -> "Move":
-        """With the surrogates as those of numbers."""
-        moved = step.moved
-        is_flag = all(v.is_bool or (v in given and given[v].is_flag) for v in moved)
-        return cls(
-            step, list(given), dict.fromkeys(step.outputs, number(given, is_flag=is_flag)), []
-        )
 
     def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
         step, (output, fact) = self.step, next(iter(self.facts.items()))

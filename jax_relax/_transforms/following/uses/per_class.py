@@ -1,42 +1,33 @@
-"""Follows a choice through a step by running the step for each class."""
+"""Follows a choice through a step by running the step for each class, or each of its branches."""
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._transforms.following.facts import Fact, Term, with_terms
+from jax_relax._transforms.following.facts import Fact, Group, grouped, with_terms
 from jax_relax._transforms.following.surrogates import (
     Alternatives,
     Scope,
     Surrogate,
-    expected_change,
-    varied,
+    Use,
 )
-from jax_relax._transforms.following.uses.base import Use
 from jax_relax._transforms.graph import constants
 from jax_relax._transforms.graph.axes import relaid
 from jax_relax._transforms.graph.program import Step, Value
 from jax_relax._transforms.graph.rule import Trait
-
-
-class _Group(NamedTuple):
-    """A term of the output, and for each operand's position that of the same term among its own."""
-
-    term: Term
-    members: dict[int, int]
+from jax_relax._transforms.tracing.unfold import holds
 
 
 @dataclasses.dataclass(eq=False)
 class PerClass(Use):
     """Operands that depend on the same choice vary together, while the others keep their value."""
 
-    groups: list[_Group]
+    groups: list[Group]
 
     @classmethod
     def plan(cls, step: Step, operands: dict[int, Fact]) -> "PerClass | None":
@@ -60,19 +51,9 @@ class PerClass(Use):
 
     def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
         found = [self._alternatives(scope, group) for group in self.groups]
-        return {v: tuple(each[self.step.outputs.index(v)] for each in found) for v in self.facts}
+        return dict(zip(self.step.outputs, zip(*found, strict=True), strict=True))
 
-    def results(self, scope: Scope) -> dict[Value, Array]:
-        results = {value: scope.arrays[value] for value in self.revived}
-        for group in self.groups:
-            found = dict(zip(self.step.outputs, self._alternatives(scope, group), strict=True))
-            for value, result in results.items():
-                weights, outcomes = found[value]
-                change = expected_change(scope.dense(weights), outcomes, result)
-                results[value] = varied(result, change, forward_mode=scope.relaxation.forward_mode)
-        return results
-
-    def _alternatives(self, scope: Scope, group: _Group) -> list[Alternatives]:
+    def _alternatives(self, scope: Scope, group: Group) -> list[Alternatives]:
         step = self.step
         given = {p: scope.alternatives(step.inputs[p])[n] for p, n in group.members.items()}
         position, (weights, _) = next(iter(given.items()))
@@ -107,23 +88,20 @@ class PerClass(Use):
         return jax.vmap(step.bind, in_axes, out_axes=-1)(*args)
 
 
-def _groups(step: Step, operands: dict[int, Fact], *, keep_constants: bool) -> list[_Group] | None:
-    groups: dict[Hashable, _Group] = {}
-    tables: dict[int, tuple[float, ...] | None] = {}
+def _groups(step: Step, operands: dict[int, Fact], *, keep_constants: bool) -> list[Group] | None:
+    members, tables = [], {}
     for position, fact in operands.items():
         if not (terms := fact.terms_of(step.inputs[position])):
             return None
         for n, term in enumerate(terms):
-            if term.is_constant and not keep_constants:
-                continue
-            if (moved := term.along(step.rule.axes(step, position))) is None:
-                return None
-            groups.setdefault(moved.key, _Group(moved, {})).members[position] = n
-            tables[position] = term.table
+            if keep_constants or not term.is_constant:
+                if (moved := term.along(step.rule.axes(step, position))) is None:
+                    return None
+                members.append((moved, position, n))
+                tables[position] = term.table
+    groups = grouped(members)
     table = _table(step, tables) if len(groups) == 1 else None
-    return [
-        _Group(dataclasses.replace(term, table=table), members) for term, members in groups.values()
-    ]
+    return [Group(dataclasses.replace(term, table=table), members) for term, members in groups]
 
 
 def _table(step: Step, tables: dict[int, tuple[float, ...] | None]) -> tuple[float, ...] | None:
@@ -141,3 +119,47 @@ def _table(step: Step, tables: dict[int, tuple[float, ...] | None]) -> tuple[flo
         operands.append(np.asarray(contents, value.aval.dtype))
     result = constants.apply_elementwise(step, operands)
     return None if result is None else tuple(result.tolist())
+
+
+@dataclasses.dataclass(eq=False)
+class Branches(Use):
+    """One output of a `cond` or `switch`. Only the branch that is taken gets a cotangent."""
+
+    @classmethod
+    def plan(cls, link: Step, fact: Fact) -> "Branches | None":
+        """None if it would not be safe to run the other branches."""
+        (predicate, *_), (output,) = link.inputs, link.outputs
+        terms = [dataclasses.replace(term, table=None) for term in fact.terms_of(predicate)]
+        is_unsafe = link.eqn.effects or holds(link, Trait.WHILE, Trait.CALLBACK)
+        if not terms or not output.is_numeric or is_unsafe:
+            return None
+        if output.is_inexact:
+            return cls(link, [predicate], {}, [output])
+        return cls(link, [predicate], {output: with_terms([fact], terms)}, [])
+
+    def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
+        (predicate,), (output,), results = self.operands, self.step.outputs, self._results(scope)
+        count, entries = results.shape[-1], range(len(output.shape))
+        terms, surrogate = scope.facts[predicate].terms_of(predicate), []
+        for term, found in zip(terms, scope.alternatives(predicate, count - 1), strict=True):
+            taken = jnp.clip(found.outcomes.astype(int), 0, count - 1)
+            if self.revived:  # A float needs no result for each class, but one for each branch.
+                unknown = dataclasses.replace(term, table=None)
+                weights = scope.by_value(found._replace(outcomes=taken), unknown, count)
+            else:
+                weights = scope.dense(found.weights)
+            outcomes = results if self.revived else results[..., taken]
+            surrogate.append(Alternatives(jnp.expand_dims(weights, entries), outcomes))
+        return {output: tuple(surrogate)}
+
+    def _results(self, scope: Scope) -> Array:
+        """This output of every branch, as `[..., branches]`."""
+        cond = self.step.parent
+        assert cond is not None
+        if cond not in scope.branch_results:
+            args = lax.stop_gradient(scope.read(cond.inputs)[1:])
+            scope.branch_results[cond] = [
+                cond.bind(np.int32(k), *args) for k in range(len(cond.blocks))
+            ]
+        position = cond.outputs.index(self.step.outputs[0])
+        return jnp.stack([results[position] for results in scope.branch_results[cond]], axis=-1)

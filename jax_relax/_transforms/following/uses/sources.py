@@ -9,12 +9,11 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._transforms.following.facts import Fact, Term
-from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, varied
-from jax_relax._transforms.following.uses.base import Use
+from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use
 from jax_relax._transforms.following.uses.rows import in_sorted_order
 from jax_relax._transforms.graph import constants
 from jax_relax._transforms.graph.program import Step, Value
-from jax_relax._transforms.primitives.discrete import Choice, Relaxation, Sorted, Threshold
+from jax_relax._transforms.primitives.discrete import Choice, Sorted, Threshold
 from jax_relax._transforms.tracing import guards
 
 
@@ -46,33 +45,25 @@ class Chosen(Source):
             facts[output] = Fact(step, (Term.per_entry(step, output, choice.classes, table),))
         return cls(step, choice.operands, facts, revived, choice)
 
-    def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
-        weights, surrogates = self._weights(scope), {}
+    def run(self, scope: Scope) -> dict[Value, Surrogate]:
+        choice, surrogates = self.choice, dict[Value, Surrogate]()
+        weights: Any = choice.weights(scope.relaxation, *self.scores(scope))
+        weights = weights if isinstance(weights, Sorted) else rules.variation(weights)
+        for output in self.revived:
+            result, labels = scope.arrays[output], self._labels(scope, output)
+            scope.arrays[output] = in_sorted_order(result, labels, weights, scope.relaxation)
         for output, fact in self.facts.items():
             outcomes = None
-            if self.choice.index:
+            if choice.index:
                 scores = lax.stop_gradient(scope.as_float(self.operands[0]))
-                scope.arrays[output] = self.choice.index(scores)
+                scope.arrays[output] = choice.index(scores)
             if fact.terms[0].table is None:
                 outcomes = self._labels(scope, output)
                 # Read in the order that the surrogate has, so that XLA sorts once.
                 picks = jnp.take_along_axis(outcomes, weights.order, axis=-1)
-                scope.arrays[output] = jnp.swapaxes(picks, self.choice.axis, -1)[..., 0]
+                scope.arrays[output] = jnp.swapaxes(picks, choice.axis, -1)[..., 0]
             surrogates[output] = (Alternatives(weights, outcomes),)
-        return dict(surrogates)
-
-    def results(self, scope: Scope) -> dict[Value, Array]:
-        weights = self._weights(scope)
-        return {
-            output: in_sorted_order(
-                scope.arrays[output], self._labels(scope, output), weights, scope.relaxation
-            )
-            for output in self.revived
-        }
-
-    def _weights(self, scope: Scope) -> Any:
-        weights = self.choice.weights(scope.relaxation, *self.scores(scope))
-        return weights if isinstance(weights, Sorted) else rules.variation(weights)
+        return surrogates
 
     def _labels(self, scope: Scope, output: Value) -> Array:
         labels = self.choice.labels[self.step.outputs.index(output)]
@@ -94,13 +85,6 @@ class Stepped(Source):
         return cls(step, threshold.operands, facts, [output] * output.is_inexact, threshold)
 
     def surrogates(self, scope: Scope) -> dict[Value, Surrogate]:
-        return {output: self._variation(scope, output) for output in self.facts}
-
-    def results(self, scope: Scope) -> dict[Value, Array]:
-        vary = functools.partial(varied, forward_mode=scope.relaxation.forward_mode)
-        return {v: vary(scope.arrays[v], self._variation(scope, v)) for v in self.revived}
-
-    def _variation(self, scope: Scope, output: Value) -> Array:
-        relaxation: Relaxation = scope.relaxation
+        (output,), relaxation = self.facts, scope.relaxation
         variation = rules.variation(self.threshold.relaxed(relaxation, *self.scores(scope)))
-        return jnp.broadcast_to(variation.astype(relaxation.dtype), output.shape)
+        return {output: jnp.broadcast_to(variation.astype(relaxation.dtype), output.shape)}
