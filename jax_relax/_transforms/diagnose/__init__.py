@@ -27,23 +27,29 @@ def diagnose(
     """Reports which inputs of `fn` can receive no gradient, where it dies, and how to fix it.
 
     `fn` is traced and never run, so the report holds for any values of these shapes. It knows
-    argmax and argmin, top-k and sort indices, sampling, comparisons, rounding, casts to integer
-    and `stop_gradient`, inside any of JAX's control flow and transformations.
+    argmax and argmin (also in a search over spans or chains), top-k and sort indices, sampling,
+    comparisons, rounding, binning, casts, callbacks, `while_loop` and `stop_gradient`, inside any
+    of JAX's control flow and transformations. It traces a `custom_vjp` or `custom_jvp` rule, so a
+    straight-through is live unless its surrogate ignores the input; a rule that raises when it is
+    traced alone is unexamined. A `stop_gradient` beside a live path raises no alarm, and nor do
+    predictions or scalar metrics that are returned with the loss.
 
     Args:
         fn: Any function that `jax.jit` could trace. If it returns `(loss, aux)` with a scalar
             loss, an input that influences the loss is judged by the loss alone.
         *args: Its arguments: pytrees, NNX models or any other objects. A `jax.ShapeDtypeStruct`
-            may stand for an array. Nothing is changed.
+            may stand for an array. Nothing is changed. NNX batch statistics, caches and
+            intermediates are not examined.
         argnums: The position of the argument to examine, or several, as in `jax.grad`.
         **kwargs: Its keyword arguments.
 
     Returns:
-        A report to print. Its lists `cut_off`, `partly_blocked`, `unused`, `unexamined` and
-        `live` divide the float inputs among them, as paths in the form of `jax.tree_util.keystr`.
-        For a bare array, or when `argnums` is a sequence, a path starts with the argument's name.
-        `report.steps` has each discrete step's place, kind and verdict. `report.measure()` runs the
-        gradient, and gives each input's norm and share of zero entries.
+        A report to print. Its lists `cut_off`, `partly_blocked`, `unused`, `unexamined` and `live`
+        divide the float inputs among them, as paths in the form of `jax.tree_util.keystr`, or
+        `layers[0].kernel` in an NNX model. For a bare array, or when `argnums` is a sequence, a
+        path starts with the argument's name. `report.steps` has each discrete step's place, kind
+        and verdict. `report.measure()` runs the gradient, with fixed random weights on an output
+        that is not a scalar, and gives each input's norm and share of zero entries.
 
     Examples:
         >>> import jax.numpy as jnp, jax_relax as rx

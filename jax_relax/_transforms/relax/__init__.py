@@ -46,19 +46,35 @@ def relax(
     | `ops` | Step | Has the gradient of |
     |---|---|---|
     | `"argmax"` | `argmax`, `argmin`, `jax.random.categorical` | `one_hot` |
-    | `"top_k"` | the indices of `top_k` | `gather_top_k` |
-    | `"sort"` | the indices of `argsort`; ranks | `sort_by`, `rank` |
-    | `"compare"` | `>`, `sign`, `x == x.max()`, `digitize` | `greater`, and so on |
-    | `"round"` | `round`, `floor`, `ceil`, `//`, a cast to integer | `round` |
-    | `"sample"` | `jax.random.bernoulli`; `choice` | `gate`; `one_hot` |
+    | `"top_k"` | the indices of `top_k`, `approx_max_k` | `gather_top_k` |
+    | `"sort"` | `argsort`, `sort_key_val`; `argsort(argsort(x))` | `sort_by`; `rank`, by softmax |
+    | `"compare"` | `>`, `heaviside`, `sign`, `copysign` | `greater`, `gate`, `sign` |
+    | | `x == x.max(axis)`; `digitize`, `searchsorted` | `one_hot`; `digitize` |
+    | `"round"` | `round`, `floor`, `ceil`, `trunc`, `//`, an integer cast | `round` |
+    | | `sign` | `sign` |
+    | `"sample"` | `jax.random.bernoulli`; `choice` | `gate(logit(p))`; `one_hot(log(p))` |
+    | | sampling without replacement | `gather_top_k` of the noisy logits |
 
-    An index is followed through integer arithmetic, tables, reads, writes, branches, `jit`,
-    `vmap`, `checkpoint` and `scan`. The float that comes of it has the gradient of `gather` over
-    its value for each class.
+    Only a step that jumps is revived; `diagnose(fn, ...).steps` has each one's verdict. The values
+    of `sort` and `top_k` keep JAX's gradient. Softmax and sigmoid keep order, so a step after one
+    takes the logits before it: `sigmoid(x) > 0.5` has the gradient of `x > 0`.
 
-    Only a step that jumps is revived. It is left alone if it is continuous, as in a ReLU or
-    `s[argmax(s)]`; if it has a gradient already, as behind a `stop_gradient` or in a policy
-    gradient; or if it only masks other scores. `diagnose(fn, ...).steps` has each step's verdict.
+    A result is followed through reshapes, buffers, `jit`, `vmap`, `checkpoint`, `cond` and `scan`
+    until it becomes a float:
+
+    - What comes of an index, by arithmetic, comparisons, reads or `switch`, has the gradient of
+      `gather` over its value for each class. A write has that of `x + one_hot * (written - x)`.
+      Up to four choices in one integer add their gradients, each with the others held.
+    - Flags combine as `a * b`, `a + b - a * b` and `1 - a`, and one that occurs twice counts once.
+      `jnp.where` and `cond` have the gradient of `where`; only the branch taken gets a cotangent.
+    - A count or a rounded number does arithmetic in floats, and reads as in `take`.
+
+    A revived path adds no NaN. A class whose result is not finite counts as no change, an infinite
+    slope counts as none, and reverse mode drops any other cotangent that is not finite.
+
+    A crop, or a table of integers with a row for each query, is read for every class. A use of
+    `argsort` other than a read or a rank builds the N x N permutation matrix. Under `vmap`, the
+    edges of `searchsorted` must have their batch axes first.
 
     Args:
         fn: Any function that `jax.jit` could trace. Arguments that are not traced stay as they
@@ -71,7 +87,7 @@ def relax(
         ops: The kinds of step to revive, or `"all"`.
         only: If given, the places at which to revive them: `"model.py:12"` as `diagnose` prints
             it, a file, or the name of a `jax.named_scope`.
-        skip: Places at which not to.
+        skip: Places at which not to. In either, a place with no discrete step is an error.
 
     Returns:
         A function of the same arguments. When it is differentiated, a `UserWarning` names the line
