@@ -123,6 +123,7 @@ def test_the_table_knows_every_primitive_of_the_installed_jax():
     [
         ("_interp", lambda x: jnp.interp(x, x, x)),
         *((name, getattr(jax.nn, name)) for name in sorted(jaxprs.CONTINUOUS - {"_interp"})),
+        (jaxprs.CLIP, lambda x: jnp.clip(x, 0, 1)),
         (jaxprs.LOG_SOFTMAX, jax.nn.log_softmax),
         *(
             (name, lambda x, name=name: getattr(jnp, name)(x, 2))

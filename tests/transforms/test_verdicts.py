@@ -189,6 +189,8 @@ JUMPS = {
     "another distance": lambda x, u: abs(x - u[distances(x, u).argmin(-1)]).sum(-1),
     "each feature's distance": lambda x, u: (x - u[distances(x, u).argmin(-1)]) ** 2,
     "the wrong neighbour": lambda x, u: ((x - u[distances(x, u).argmin(0)]) ** 2).sum(-1),
+    "a learned bound": lambda x, u: jnp.minimum(u + 0.1 * (x > 0), u[0, 0]),
+    "learned bounds": lambda x, u: jnp.clip(u + 0.1 * (x > 0), -(u**2), u**2),
     "a clipped move": lambda x, u: jnp.maximum(u - 0.1 * (x > 0), KNOTS),
     "a threshold": lambda x, u: jnp.where(x > 0.5, x, 0),
     "a learned threshold": lambda x, u: jnp.where(x > u[0], x, 0).sum(),

@@ -107,15 +107,17 @@ def _formula(
     if step.rule.numpy and all(len(value.shape) in (0, len(layout)) for value in step.inputs):
         compute = functools.partial(step.rule.numpy, **step.params)
         return compute, [(value, layout) for value in step.inputs]
-    if not step.has(Trait.STACK, Trait.CONCATENATION, Trait.CUMSUM) and not step.rule.signs:
+    is_argmax = step.rule.discrete and step.rule.signs and not step.inputs[0].is_inexact
+    if not (is_argmax or step.has(Trait.STACK, Trait.CONCATENATION, Trait.CUMSUM)):
         return None
-    axis, x = named(step)[0] if named(step) else 0, step.inputs[0]
+    (axis,), x = named(step), step.inputs[0]
     before, after = layout[:axis], layout[axis + 1 :]
-    if step.rule.discrete and not x.is_inexact and x.shape[axis] <= _MAX_CASES:
+    if is_argmax:
         best = np.argmax if step.rule.signs == (1,) else np.argmin
         entries = [(x, (*before, ~k, *layout[axis:])) for k in range(x.shape[axis])]
-        return lambda *xs: best(np.broadcast_arrays(*xs), axis=0), entries
-    if step.rule.signs or (index := ~layout[axis]) < 0:
+        is_short = len(entries) <= _MAX_CASES
+        return (lambda *xs: best(np.broadcast_arrays(*xs), axis=0), entries) if is_short else None
+    if (index := ~layout[axis]) < 0:
         return None
     if step.has(Trait.CUMSUM):
         summed = range(index, x.shape[axis]) if step.params["reverse"] else range(index + 1)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
+from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.axes import laid_out_from
 from jax_relax._transforms.graph.constants import is_uniform, known, known_scalar, varies
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
@@ -168,7 +169,7 @@ def _only_competes(program: Program, flow: Dataflow, scores: Value, is_scaled: b
                 competes |= bool(program.after(user.outputs[0], Trait.EXP))
             elif user.indices and not user.rule.write and not user.has(Trait.SELECT):
                 continue  # The score of an entry that was chosen.
-            elif _is_pairwise(user) and not flow.varied.isdisjoint(others):
+            elif _is_pairwise(user) and any(_is_rival(flow, user, other) for other in others):
                 competes = True
             elif _is_pairwise(user) or _keeps_order(user) or user.moved or user.rule.write:
                 pending += (output for output in user.outputs if output not in pending)
@@ -187,6 +188,12 @@ def _is_pairwise(step: Step) -> bool:
     return len(step.inputs) <= 2 and (
         step.has(Trait.CLIP) or (step.has(Trait.CUSTOM_RULE) and holds(step, Trait.CLIP))
     )
+
+
+def _is_rival(flow: Dataflow, step: Step, other: Value) -> bool:
+    """Whether the other operand of a maximum is a second array of scores, and no mere bound."""
+    is_whole = laid_out_from(other)[0].size == step.outputs[0].size
+    return is_whole and other in flow.varied and jaxprs.CLIP not in step.helpers
 
 
 def _keeps_order(step: Step) -> bool:

@@ -4,6 +4,7 @@ They are `hard + soft - stop(soft)`, `soft + stop(hard - soft)` and `hard * soft
 any order. Without the `stop_gradient`, the soft value would cancel.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def find_straight_through(program: Program, flow: Dataflow) -> Iterator[Straight
         if stop.has(Trait.STOP_GRADIENT) and flow.trains[stop.inputs[0]]:
             totals = closure(stop.outputs, lambda value: program.after(value, *kinds), limit=8)[1:]
             found = (_across(program, flow, stop, total) for total in totals)
-            yield from [first] if (first := next(filter(None, found), None)) else []
+            yield from itertools.islice(filter(None, found), 1)
 
 
 def _across(program: Program, flow: Dataflow, stop: Step, total: Value) -> StraightThrough | None:

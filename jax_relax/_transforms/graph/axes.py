@@ -123,7 +123,7 @@ def scattered(step: Step, position: int) -> AxisMap:
 
 def named(step: Step) -> tuple[int, ...]:
     """The axes that a step's parameters name."""
-    given = next((v for k, v in step.params.items() if k.startswith(("ax", "dimension"))), ())
+    (given,) = (v for k, v in step.params.items() if k.startswith(("ax", "dimension")))
     return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 

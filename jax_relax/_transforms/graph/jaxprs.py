@@ -17,7 +17,7 @@ from jax.extend.core import find_top_trace
 # The names of the jitted helpers that some of JAX's functions trace to.
 BERNOULLI, GUMBEL, UNIFORM, LOG_SOFTMAX = "_bernoulli", "_gumbel", "_uniform", "log_softmax"
 CONTINUOUS = frozenset({"_interp", "leaky_relu", "elu", "selu", "celu", "hard_tanh"})
-POISSON = "_poisson"
+POISSON, CLIP = "_poisson", "clip"
 DIVISIONS = frozenset({"remainder", "floor_divide", "divmod"})
 
 _KEPT = "kept for replay"

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jax_relax._elementwise.where import where
 from jax_relax._transforms.graph import axes, jaxprs
 from jax_relax._transforms.graph.program import Step
 from jax_relax._transforms.graph.rule import Rule
 from jax_relax._transforms.graph.rule import Trait as T
-from jax_relax._transforms.primitives import choices, floats, thresholds
+from jax_relax._transforms.primitives import choices, thresholds
 
 _ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
 
@@ -60,7 +61,35 @@ def _selection(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.choose(which.astype(int), cases, mode="clip")
 
 
-_AS_IT_IS: dict[str, Any] = {"on_floats": floats.unchanged}
+def _differ(step: Step, a: Array, b: Array) -> Array:
+    """On floats, logic is the polynomial that agrees with it at 0 and 1."""
+    return lax.add(a, b) - 2 * lax.mul(a, b)
+
+
+def _same(step: Step, a: Array, b: Array) -> Array:
+    return 1 - _differ(step, a, b)
+
+
+def _blend(step: Step, which: Array, *cases: Array) -> Array:
+    """The gradient of `which` is the gap to the next case."""
+    result = cases[0]
+    for number, case in enumerate(cases[1:]):
+        flags = which if len(cases) == 2 else jnp.clip(which - number, 0, 1)
+        result = where(flags, case, result, forward_mode=True)
+    return result
+
+
+def _dot(step: Step, a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, step.params["dimension_numbers"], step.params["precision"])
+
+
+def _scatter_add(step: Step, target: Array, indices: Array, updates: Array) -> Array:
+    """The primitive holds its own addition, traced for integers."""
+    numbers, mode = step.params["dimension_numbers"], step.params["mode"]
+    return lax.scatter_add(target, indices, updates, numbers, mode=mode)
+
+
+_AS_IT_IS: dict[str, Any] = {"on_floats": lambda step, *args: step.bind(*args)[0]}
 _ORDERED, _LOGIC = (T.LINEAR, T.MONOTONE), (T.LINEAR, T.LOGIC)
 
 MERGE = _rule(None, T.LINK, T.MERGE, moved=_ALL)
@@ -104,8 +133,11 @@ RULES: dict[str, Rule] = {
     "ge": _comparison(np.greater_equal, ">="),
     **_each("lt lt_to", _comparison(np.less, "<")),
     **_each("le le_to", _comparison(np.less_equal, "<=")),
-    **_each("eq eq_to", _comparison(np.equal, "==", T.EQUALITY, *_LOGIC, on_floats=floats.same)),
-    "ne": _comparison(np.not_equal, "!=", T.EQUALITY, *_LOGIC, on_floats=floats.differ),
+    **_each(
+        "eq eq_to",
+        _comparison(np.equal, "==", T.EQUALITY, *_LOGIC, on_floats=_same),
+    ),
+    "ne": _comparison(np.not_equal, "!=", T.EQUALITY, *_LOGIC, on_floats=_differ),
     "is_finite": _entrywise(np.isfinite, T.CHECK),
     "sign": _entrywise(np.sign, T.SIGN, T.FLAT, discrete=thresholds.sign),
     "round": _rounding(np.round, "round"),
@@ -133,11 +165,11 @@ RULES: dict[str, Rule] = {
     "square": _entrywise(np.square, T.EVEN, **_AS_IT_IS),
     "integer_pow": _entrywise(lambda x, y: x**y, params="y", **_AS_IT_IS),
     "pow": _entrywise(np.float_power, T.POWER, T.SINGULAR),
-    "and": _entrywise(np.bitwise_and, *_LOGIC, on_floats=floats.both),
-    "or": _entrywise(np.bitwise_or, *_LOGIC, on_floats=floats.either),
-    "xor": _entrywise(np.bitwise_xor, *_LOGIC, on_floats=floats.differ),
+    "and": _entrywise(np.bitwise_and, *_LOGIC, on_floats=lambda _, a, b: lax.mul(a, b)),
+    "or": _entrywise(np.bitwise_or, *_LOGIC, on_floats=lambda _, a, b: 1 - lax.mul(1 - a, 1 - b)),
+    "xor": _entrywise(np.bitwise_xor, *_LOGIC, on_floats=_differ),
     "not": _entrywise(np.invert, *_LOGIC, on_floats=lambda _, a: 1 - a),
-    "select_n": _entrywise(_selection, T.SELECT, T.LINEAR, moved=_REST, on_floats=floats.selection),
+    "select_n": _entrywise(_selection, T.SELECT, T.LINEAR, moved=_REST, on_floats=_blend),
     "exp": _entrywise(np.exp, T.EXP, T.SINGULAR, T.MONOTONE),
     "tanh": _entrywise(np.tanh, T.MONOTONE),
     "logistic": _entrywise(lambda x: 1 / (1 + np.exp(-x)), T.SIGMOID, T.MONOTONE),
@@ -167,8 +199,8 @@ RULES: dict[str, Rule] = {
     # Reductions and products.
     "reduce_sum": _reduction(T.SUM, T.LINEAR),
     "reduce_prod": _reduction(T.KEEPS_FLAGS, T.LINEAR),
-    "reduce_and": _reduction(*_LOGIC, on_floats=floats.every),
-    "reduce_or": _reduction(*_LOGIC, on_floats=floats.some),
+    "reduce_and": _reduction(*_LOGIC, on_floats=lambda s, a: a.prod(s.params["axes"])),
+    "reduce_or": _reduction(*_LOGIC, on_floats=lambda s, a: 1 - (1 - a).prod(s.params["axes"])),
     "reduce_xor": _reduction(),
     "reduce": _rule(axes.reduced, params="dimensions"),
     "reduce_max": _reduction(T.EXTREME, T.COMPETITION, signs=(1,), **_AS_IT_IS),
@@ -181,7 +213,7 @@ RULES: dict[str, Rule] = {
         axes.contracted,
         *(T.DOT, T.MIXES, T.LINEAR),
         params="dimension_numbers precision",
-        on_floats=floats.dot,
+        on_floats=_dot,
     ),
     "conv_general_dilated": _rule(axes.convolved, T.MIXES, params="dimension_numbers"),
     "reduce_window_sum": _rule(axes.pooled, params="window_dimensions padding"),
@@ -228,7 +260,7 @@ RULES: dict[str, Rule] = {
         axes.unresized, moved=slice(2), indexed=slice(2, None), write=lambda _, new: new
     ),
     "scatter": _scatter(lambda _, new: new, moved=slice(0, 3, 2)),
-    "scatter-add": _scatter(jnp.add, T.LINEAR, on_floats=floats.scatter_add),
+    "scatter-add": _scatter(jnp.add, T.LINEAR, on_floats=_scatter_add),
     "scatter-sub": _scatter(jnp.subtract),
     "scatter-mul": _scatter(jnp.multiply),
     "scatter-min": _scatter(jnp.minimum, T.COMPETITION),
