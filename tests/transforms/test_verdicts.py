@@ -108,6 +108,9 @@ CONTINUOUS = {
     "an asymptote": lambda x, u: jnp.where(x < -9, jnp.exp(x), sigmoid(x)),
     "two-hot": two_hot,
     "a Chamfer distance": chamfer,
+    "a codebook's two losses": lambda x, u: (
+        lambda q: jnp.sum((sg(x) - q) ** 2) + jnp.linalg.norm(x - sg(q), axis=-1)
+    )(u[distances(x, u).argmin(-1)]),
     "k-means": lambda x, u: jnp.mean((u[distances(x, u).argmin(-1)] - x) ** 2),
     "elu by hand": lambda x, u: jnp.where(x > 0, x, u * jnp.expm1(jnp.where(x > 0, 0, x))),
     "a series": sinc,
@@ -188,6 +191,7 @@ JUMPS = {
     "a small step far out": lambda x, u: jnp.where(x > 5000, x + 0.1, x),
     "another distance": lambda x, u: abs(x - u[distances(x, u).argmin(-1)]).sum(-1),
     "each feature's distance": lambda x, u: (x - u[distances(x, u).argmin(-1)]) ** 2,
+    "another's neighbour": lambda x, u: jnp.sum((x - u[distances(x, u).argmin(1)[::-1]]) ** 2),
     "the wrong neighbour": lambda x, u: ((x - u[distances(x, u).argmin(0)]) ** 2).sum(-1),
     "a learned bound": lambda x, u: jnp.minimum(u + 0.1 * (x > 0), u[0, 0]),
     "learned bounds": lambda x, u: jnp.clip(u + 0.1 * (x > 0), -(u**2), u**2),

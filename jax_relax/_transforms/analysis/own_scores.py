@@ -3,6 +3,7 @@
 Two classes change places where their scores are equal, so such a read does not jump.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,17 +56,24 @@ def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
     if pick is None:
         return
     (table, dims), classes = laid_out_from(read.inputs[0]), pick.scores.shape[pick.axis]
+    if math.prod(pick.scores.shape[axis] for axis in pick.rows) * classes != pick.scores.size:
+        return  # Each query must still have its own index.
 
     def repeats(value: Value, score: Value, axis: int | None, any_sign: bool = False) -> bool:
         """Whether `value` is computed from the row as `score` is from each class along `axis`."""
         value, (score, axes) = laid_out_from(value)[0], laid_out_from(score)
+        value = stop.inputs[0] if (stop := value.made_by(Trait.STOP_GRADIENT)) else value
         axis = next((a for a, b in axes.items() if b == axis and score.shape[a] != 1), None)
         if axis is None:
             return value.equals(score)
         if value is row:
             return table.equals(score) and dims.get(axis) == dim
         a, b = value.source, score.source
-        if a is None or b is None or a.rule is not b.rule or value not in later:
+        if a is None or b is None or value not in later:
+            return False
+        if _is_square(a) and _is_square(b):
+            return repeats(a.inputs[0], b.inputs[0], axis, any_sign=True)
+        if a.rule is not b.rule:
             return False
         if a.has(Trait.SUM):  # It may add up the queries too, but no fewer features.
             axis = next(n for n, kept in b.rule.axes(b, 0).items() if kept == axis)
@@ -73,15 +81,18 @@ def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
             return is_whole and repeats(a.inputs[0], b.inputs[0], axis)
         if not a.rule.is_elementwise or a.params != b.params or value.size * classes != score.size:
             return False
-        is_even = a.has(Trait.EVEN) or (a.has(Trait.PRODUCT) and len({*a.inputs}) == 1)
         orders = [a.inputs, a.inputs[::-1]][: 1 + (any_sign and a.has(Trait.ADD))]
-        pairings = (zip(order, b.inputs, strict=True) for order in orders)
+        pairings, is_even = (zip(each, b.inputs, strict=True) for each in orders), a.has(Trait.ABS)
         return any(all(repeats(x, y, axis, is_even) for x, y in pairs) for pairs in pairings)
 
     later = closure([row], program.after, limit=16)
     for value in later:
         if value.source and any(repeats(value, score, pick.axis) for score in _in_order(pick)):
             yield from ((operand, value) for operand in value.source.inputs if operand in later)
+
+
+def _is_square(step: Step) -> bool:
+    return step.has(Trait.SQUARE) or (step.has(Trait.PRODUCT) and len({*step.inputs}) == 1)
 
 
 def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> Iterator[Edge]:

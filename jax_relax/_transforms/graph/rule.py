@@ -19,13 +19,11 @@ class Trait(enum.IntEnum):
     # It does arithmetic. `ADD` includes subtraction, `EXTREME` is the largest or smallest along an
     # axis, and `CLIP` is that of two arrays.
     ADD, PRODUCT, QUOTIENT, POWER, DOT, SUM, CUMSUM, EXTREME, CLIP = range(10, 19)
-    EXP, LOG, SIGMOID, CAST, SELECT, LOGIC, EQUALITY, INEQUALITY = range(19, 27)
+    EXP, LOG, SIGMOID, ABS, SQUARE, CAST, SELECT, LOGIC, EQUALITY, INEQUALITY = range(19, 29)
     # It rearranges entries. A `RELAYOUT` keeps each one, in the same order along each axis.
-    RELAYOUT, BROADCAST, REVERSAL, CONCATENATION, SORT, BINS = range(27, 33)
-    SIGN, RANGE, NOISE, PLATFORM, CALLBACK, REF_WRITE, STOP_GRADIENT = range(33, 40)
+    RELAYOUT, BROADCAST, REVERSAL, CONCATENATION, STACK, SORT, BINS = range(29, 36)
+    SIGN, RANGE, NOISE, PLATFORM, CALLBACK, REF_WRITE, STOP_GRADIENT = range(36, 43)
 
-    STACK = enum.auto()  # It joins its operands along a new axis.
-    EVEN = enum.auto()  # It is the same function of `-x` as of `x`.
     COMPETITION = enum.auto()  # Only the order of its entries decides which of them count.
     MONOTONE = enum.auto()  # It keeps or reverses the order of an operand, given the others.
     MIXES = enum.auto()  # It makes new features of its operands, as a layer does.
