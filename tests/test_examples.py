@@ -7,11 +7,10 @@ from pathlib import Path
 import average_sequences
 import binary_vae
 import categorical_vae
-import channel_argmax
-import edge_types
 import epidemic
 import jax
 import jax.numpy as jnp
+import keypoints
 import large_codebook
 import match_halves
 import mixture_of_experts
@@ -103,9 +102,9 @@ def test_restarts_use_the_codes_and_a_capacity_keeps_the_accuracy():
 
 
 @pytest.mark.optimised
-def test_the_upstream_networks_train_through_the_choice():
-    assert channel_argmax.run("", rx.argmax)[-1][1] > 0.9
-    assert edge_types.run("", rx.one_hot)[-1][1] < 0.1
+def test_convolutions_train_through_a_hard_argmax():
+    (_, untrained), *_, (_, trained) = keypoints.run("hard")
+    assert untrained > 4 and trained < 2.5
 
 
 @pytest.mark.optimised
@@ -115,11 +114,11 @@ def test_the_transformer_learns_with_sparse_weights():
 
 
 @pytest.mark.parametrize("name", ["gradient_with_pmap", "gradient_with_mesh"])
-def test_data_parallel_gradients_average_shards_with_their_own_noise(name):
+def test_data_parallel_gradients_average_shards_with_their_own_noise(name, full_precision):
     key, params = jax.random.key(0), pointer_decoder.init(jax.random.key(1))
     shard = [np.asarray(x[:8]) for x in pointer_decoder.load_sets(0)[0]]
     one_shard = jax.jit(jax.grad(lambda *args: pointer_decoder.loss(*args, "gumbel_softmax")))
     each = [one_shard(params, shard, jax.random.fold_in(key, device)) for device in range(4)]
     gradient = getattr(multi_device, name)(jax.devices("cpu"))
     actual = gradient(jax.device_get(params), [np.concatenate([x] * 4) for x in shard], key)
-    assert_close(actual, jax.tree.map(lambda *parts: jnp.stack(parts).mean(axis=0), *each), 1e-3)
+    assert_close(actual, jax.tree.map(lambda *parts: jnp.stack(parts).mean(axis=0), *each), 1e-6)
