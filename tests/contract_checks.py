@@ -138,7 +138,8 @@ def a_traced_invalid_temperature_gives_nan(case):
         assert np.isnan(case.probe(LOGITS, temperature=temperature)[0]).all()
 
 
-def edge_rows(function, oracle, shape, axis):
+def edge_rows(function, shape, axis, *, alpha, k=1, hard=False, gradient_tolerance=1e-5):
+    """`function` is entmax with these options. If it is `hard`, only its gradient is."""
     logits = np.moveaxis(oracles.normal(0, *shape), axis, -1).copy()
     cotangent, where = oracles.normal(1, *logits.shape), np.ones(logits.shape, bool)
     clean = np.float64(logits)
@@ -160,8 +161,14 @@ def edge_rows(function, oracle, shape, axis):
     weights, gradient = (np.moveaxis(np.float64(x), axis, -1) for x in results)
     assert np.isnan(weights[:3]).all() and np.isnan(gradient[:3]).all()
     assert not (weights[3].any() or gradient[3].any())
-    assert np.abs(weights[4:] - oracle(clean[4:])).sum(axis=-1).max() <= 1e-5
-    assert np.isfinite(gradient[4:]).all() and not gradient[clean == -np.inf].any()
+    assert not gradient[clean == -np.inf].any()
+    clean, weights, gradient, cotangent = (x[4:] for x in (clean, weights, gradient, cotangent))
+    soft = oracles.sparsemax(clean) if alpha == 2 else oracles.entmax(clean, alpha, k)
+    winner = np.arange(clean.shape[-1]) == clean.argmax(axis=-1, keepdims=True)
+    assert np.abs(weights - (winner if hard else soft)).sum(axis=-1).max() <= 1e-5
+    expected = oracles.long_pullback(oracles.entmax_slopes(soft, alpha), cotangent)
+    sizes = 1 + np.abs(expected).sum(axis=-1)
+    assert np.all(np.abs(gradient - expected).sum(axis=-1) <= gradient_tolerance * sizes)
 
 
 def an_empty_batch_gives_an_empty_result(case):

@@ -59,6 +59,19 @@ def pullback(slopes, cotangent):
     return s * (differences * s[..., None, :]).sum(axis=-1) / s.sum(axis=-1, keepdims=True)
 
 
+def entmax_slopes(weights, alpha):
+    """The `slopes` of a pullback. A weight that is 0, or capped at 1, has none."""
+    is_free = (weights > 0) & (weights < 1)
+    return np.power(weights, 2.0 - alpha, where=is_free, out=np.zeros_like(weights))
+
+
+def long_pullback(slopes, cotangent):
+    """`pullback`, for rows too long to hold the difference of every pair."""
+    s, g = np.float64(slopes), np.float64(cotangent)
+    total = np.maximum(s.sum(axis=-1, keepdims=True), 1e-300)
+    return s * (g - (s * g).sum(axis=-1, keepdims=True) / total)
+
+
 def two_class_entmax(lead, alpha):
     """Solves `p ** b - (1 - p) ** b = b * lead` by bisection, with `b = alpha - 1`."""
     low, high, bend = 0.0, 0.5, alpha - 1

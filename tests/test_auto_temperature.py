@@ -90,7 +90,7 @@ def test_padding_by_a_large_number_is_as_good_as_a_mask(name, live):
     for fill in -1e9, -1e30, LOWEST, -np.inf:
         found, d_found = probe(MAIN[name], np.where(where, SCORES, np.float32(fill)), ALL)
         if name == "rank":
-            assert_close(found[:, :live], result[:, :live] + 7 - live, 0.25)
+            assert_close(found[:, :live], result[:, :live] + 7 - live, 0.04)
             assert np.isfinite(d_found).all() and np.abs(d_found).max() > 0.01
         else:
             assert_close((found, d_found), (result, gradient), 1e-4)
@@ -100,9 +100,10 @@ def test_padding_by_a_large_number_is_as_good_as_a_mask(name, live):
 def test_masked_scores_take_no_part(name):
     where = ALL & (np.arange(7) < 4)
     result, gradient = probe(MAIN[name], np.where(where, SCORES, np.nan), where)
-    short = MAIN[name](SCORES[:, :4], temperature="auto")
+    short, pullback = jax.vjp(lambda x: MAIN[name](x, temperature="auto"), SCORES[:, :4])
     assert_close(result[:, :4], short)
-    assert np.isfinite(gradient).all() and not gradient[:, 4:].any()
+    assert_close(gradient[:, :4], *pullback(oracles.normal(2, *result.shape)[:, :4]))
+    assert not gradient[:, 4:].any()
 
 
 @pytest.mark.parametrize("name", MAIN)
@@ -135,7 +136,8 @@ def test_extreme_rows_stay_finite_and_nan_stays_in_its_row(name):
 def test_a_chance_tie_does_not_shrink_the_temperature(name):
     gaps = np.float32([1e-2, 1e-4, 1e-6, 1e-7])[:, None]
     x = np.float32([1, 1, 0, 0, 0, 0, 0]) + gaps * np.float32([1, 0, 0, 0, 0, 0, 0])
-    assert np.abs(probe(MAIN[name], x, ALL)[1]).max() < 100
+    # A rank spans all seven places, and a weight only 0 to 1.
+    assert np.abs(probe(MAIN[name], x, ALL)[1]).max() < (100 if name == "rank" else 1)
 
 
 @pytest.mark.parametrize("method", ["gumbel_softmax", "reinmax"])
@@ -158,7 +160,7 @@ def test_other_axes_integers_and_half_precision():
     x = np.int32(10 * SCORES)
     expected = oracles.softmax(x / for_choice(np.float64(x)))
     assert_close(rx.softmax(x.T + 2**30, 0, temperature="auto").T, expected)
-    assert_close(rx.softmax(x.astype(jnp.bfloat16), temperature="auto"), expected, 1e-2)
+    assert_close(rx.softmax(x.astype(jnp.bfloat16), temperature="auto"), expected, 2**-8)
 
 
 @pytest.mark.parametrize("hard", [False, True])
@@ -210,7 +212,7 @@ def test_heavy_tails_outliers_and_mild_padding_do_not_blur_the_rest_of_an_order(
     ranks, exact = rx.rank(rows), rows.argsort().argsort()
     assert np.abs(ranks - exact)[:, 600:].max() < 50
     temperature = np.float32(for_order(np.float64(rows[:3])))
-    assert_close(ranks[:3], rx.rank(rows[:3], temperature=temperature), 1e-3)
+    assert_close(ranks[:3], rx.rank(rows[:3], temperature=temperature))
 
 
 def test_a_soft_order_with_an_outlier_has_its_true_derivative(float64):

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checking import assert_close
+from checking import assert_close, assert_close_in_norm
+from scipy.special import gammaln, log_softmax
 
 import jax_relax as rx
 
@@ -39,8 +40,8 @@ def test_sparsemax_of_many_close_bfloat16_logits():
     logits = (oracles.normal(0, 50_000) / 100).astype(jnp.bfloat16)
     weights, pullback = jax.vjp(rx.sparsemax, logits)
     assert_close(np.float64(weights).sum(), 1, 1e-3)
-    gradient = np.float32(pullback(logits)[0])
-    assert np.isfinite(gradient).all() and gradient.any()
+    expected = oracles.long_pullback(oracles.sparsemax(logits) > 0, logits)
+    assert_close_in_norm(pullback(logits)[0], expected, 2**-8)
 
 
 @every_map
@@ -129,7 +130,12 @@ def test_entmax15_gradient_of_gradient():
     logits = np.float32([1, 0.5, -3, -np.inf])
     first = jax.grad(lambda x: rx.entmax(x)[0] ** 2)
     second = jax.grad(lambda x: (first(x) ** 2).sum())(logits)
-    assert np.isfinite(second).all() and second.any()
+
+    def first_by_oracle(x):
+        p = oracles.entmax(x, 1.5)
+        return oracles.pullback(np.sqrt(p), [2 * p[0], 0, 0, 0])
+
+    assert_close(second, oracles.gradient(lambda x: (first_by_oracle(x) ** 2).sum(), logits))
 
 
 @pytest.mark.parametrize("method", ["softmax", "sparsemax", "gumbel_softmax"])
@@ -138,7 +144,9 @@ def test_relaxed_top_2_stays_in_the_unit_interval(method):
     assert weights.min() >= 0 and weights.max() <= 1
 
 
-def test_log_density_of_cold_samples_is_finite():
+def test_log_density_of_cold_samples():
     logits = oracles.normal(0, 1000, 64)
     log_sample = rx.log_gumbel_softmax(KEY, logits, temperature=0.1)
-    assert np.isfinite(rx.gumbel_softmax_log_prob(log_sample, logits, temperature=0.1)).all()
+    z = logits - 0.1 * np.float64(log_sample)
+    expected = gammaln(64) + 63 * np.log(0.1) + log_softmax(z, axis=-1).sum(axis=-1)
+    assert_close(rx.gumbel_softmax_log_prob(log_sample, logits, temperature=0.1), expected)

@@ -3,6 +3,7 @@
 import contract_checks as checks
 import jax
 import numpy as np
+import oracles
 import pytest
 from checking import assert_close
 from contract_cases import (
@@ -51,4 +52,6 @@ def test_no_step_of_the_solver_makes_a_nan():
     maps = [rx.sparsemax, rx.entmax, lambda x: rx.entmax(x, alpha=3), lambda x: rx.k_hot(x, 3)]
     with jax.disable_jit(), jax.debug_nans(True):
         gradients = [jax.grad(lambda x, f=f: f(x)[-1])(logits) for f in maps]
-    assert np.isfinite(gradients).all()
+    for gradient, (alpha, k) in zip(gradients, [(2, 1), (1.5, 1), (3, 1), (1, 3)], strict=True):
+        slopes = oracles.entmax_slopes(oracles.entmax(logits, alpha, k), alpha)
+        assert_close(gradient, oracles.pullback(slopes, np.eye(40)[-1]))

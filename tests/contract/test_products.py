@@ -119,7 +119,7 @@ def test_a_gpus_half_precision_products_have_every_order_and_mode(name, hard, gp
     narrow = [x.astype(jnp.float16) for x in INPUTS]
     with jax.default_matmul_precision("highest"):
         wide = jax.jit(derivatives)(*map(np.float32, narrow))
-    assert_close(jax.tree.map(np.float32, jax.jit(derivatives)(*narrow)), wide, 1e-2)
+    assert_close(jax.tree.map(np.float32, jax.jit(derivatives)(*narrow)), wide, 2e-3)
 
 
 @pytest.mark.quick

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checking import assert_close
 
 import jax_relax as rx
 
@@ -18,13 +17,14 @@ SHAPES = {
     "long": ((11, 20_000), -1),
     "channels": ((21, 4096), 0),
 }
+# Each function, and the entmax that it is.
 WEIGHTS = {
-    "one_hot": (rx.one_hot, lambda z: np.eye(z.shape[-1], dtype=bool)[z.argmax(axis=-1)]),
-    "softmax": (rx.softmax, oracles.softmax),
-    "sparsemax": (rx.sparsemax, oracles.sparsemax),
-    "entmax15": (rx.entmax, lambda z: oracles.entmax(z, 1.5)),
-    "entmax": (lambda x, **o: rx.entmax(x, alpha=1.3, **o), lambda z: oracles.entmax(z, 1.3)),
-    "k_hot": (lambda x, **o: rx.k_hot(x, 2, hard=False, **o), lambda z: oracles.entmax(z, 1, 2)),
+    "one_hot": (rx.one_hot, {"alpha": 1, "hard": True}),
+    "softmax": (rx.softmax, {"alpha": 1}),
+    "sparsemax": (rx.sparsemax, {"alpha": 2}),
+    "entmax15": (rx.entmax, {"alpha": 1.5}),
+    "entmax": (lambda x, **o: rx.entmax(x, alpha=1.3, **o), {"alpha": 1.3}),
+    "k_hot": (lambda x, **o: rx.k_hot(x, 2, hard=False, **o), {"alpha": 1, "k": 2}),
 }
 OTHERS = {
     "argmax": lambda x: rx.argmax(x)[:, None],
@@ -45,7 +45,8 @@ pytestmark = pytest.mark.optimised
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_edge_rows(name, shape):
-    checks.edge_rows(*WEIGHTS[name], *SHAPES[shape])
+    function, options = WEIGHTS[name]
+    checks.edge_rows(function, *SHAPES[shape], **options)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -53,7 +54,9 @@ def test_edge_rows(name, shape):
 def test_edge_rows_in_the_forms_for_a_gpu(name, shape, gpu_form):
     if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12):
         pytest.skip("These forms rely on jnp.max, which drops NaN on this CPU back end.")
-    checks.edge_rows(*WEIGHTS[name], *SHAPES[shape])
+    function, options = WEIGHTS[name]
+    # A CPU adds these forms' sums term by term, which puts 20,000 equal terms off by 1e-4.
+    checks.edge_rows(function, *SHAPES[shape], **options, gradient_tolerance=3e-4)
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (11, 20_000)])
@@ -68,6 +71,7 @@ def test_a_nan_spoils_its_own_row_alone(name, shape):
 @pytest.mark.parametrize("name", ["one_hot", "sparsemax", "entmax15"])
 def test_the_passes_agree_across_a_scan_on_logits_rounded_in_the_same_jit(name):
     logits, cotangent = oracles.normal(0, 2, 2, 64, 200)
+    cotangent = np.float32(cotangent.astype(jnp.bfloat16))
     function = WEIGHTS[name][0]
 
     def layer(x):
@@ -83,4 +87,5 @@ def test_the_passes_agree_across_a_scan_on_logits_rounded_in_the_same_jit(name):
         "entmax15": np.sqrt(oracles.entmax(rounded, 1.5)),
     }
     expected = 1.7 / 0.93 * oracles.pullback(slopes[name], cotangent)
-    assert_close(jax.jit(jax.grad(loss))(logits), expected, 0.03)
+    # The gradient is rounded to bfloat16 once, by at most half a unit in its last place.
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(logits), expected, rtol=2**-8, atol=1e-6)

@@ -119,6 +119,6 @@ def test_entmax_with_one_small_weight(alpha, lead):
     logits, cotangent = np.float32([lead, 0]), np.float32([0.3, 0.7])
     p = oracles.two_class_entmax(logits[0], alpha)
     slope = 1 / np.sum(p ** (alpha - 2))
-    assert_relatively_close(rx.entmax(logits, alpha=alpha), p, 1e-3)
+    assert_relatively_close(rx.entmax(logits, alpha=alpha), p, 2e-4)
     gradient = pulled(lambda x: rx.entmax(x, alpha=alpha), logits, cotangent)
-    assert_relatively_close(gradient, [-0.4 * slope, 0.4 * slope], 1e-3)
+    assert_relatively_close(gradient, [-0.4 * slope, 0.4 * slope], 1e-4)

@@ -83,12 +83,17 @@ def test_rare_outcomes_have_their_frequency_and_impossible_ones_never_happen(nam
 
 
 @pytest.mark.parametrize("name", ["softmax", "entmax15", "gumbel_softmax"])
-def test_cold_float16_has_no_nan(name):
+def test_cold_float16_is_float32_rounded_once(name):
     def soft(x):
         return rx.gate(x, method=name, temperature=1e-3, hard=False, key=KEY)
 
-    result, pullback = jax.vjp(soft, jnp.float16([-6e4, -12, -1e-3, 0, 12, 6e4]))
-    assert result.dtype == jnp.float16 and np.isfinite([result, *pullback(result)]).all()
+    def both(x):
+        result, pullback = jax.vjp(soft, x)
+        return result, *pullback(jnp.ones_like(result))
+
+    x = jnp.float16([-6e4, -12, -1e-3, 0, 12, 6e4])
+    assert [found.dtype for found in both(x)] == [jnp.float16] * 2
+    assert_close(both(x), both(jnp.float32(x)), 2**-11)
 
 
 @pytest.mark.quick

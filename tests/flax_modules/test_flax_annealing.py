@@ -88,7 +88,7 @@ def test_a_router_is_left_with_the_gradient_of_its_loss(gate):
     assert_each(routing.weights, [[0, 1, 1], [1, 1, 0], [1, 1, 0]] if gate == "k_hot" else SOFT)
     _, (expected,) = at_each_end(lambda step, x: route(1.0, x).loss, logits)
     assert expected.any()
-    assert_close(gradients, expected, 1e-3)
+    assert_close(gradients, expected, 1e-4)
 
 
 @pytest.mark.parametrize("hard", [True, False])

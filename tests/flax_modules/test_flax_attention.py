@@ -133,7 +133,7 @@ def test_nnx_takes_flaxs_promote_dtype():
 
     result = rx.nnx.attention_fn()(*QKV, promote_dtype=doubled)
     assert result.dtype == jnp.float16
-    assert_close(result, oracles.attention(*doubled(QKV, dtype=None), alpha=1)[0], 5e-3)
+    assert_close(result, oracles.attention(*doubled(QKV, dtype=None), alpha=1)[0], 1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"hard": True}, {"method": "entmax15"}], ids=str)

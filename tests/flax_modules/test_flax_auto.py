@@ -67,13 +67,13 @@ def test_inputs_far_larger_than_the_codes_keep_their_gradient():
     near, far = (gradients(layer, CODEBOOK, scale * INPUTS) for scale in (1, 100))
     # An input must move 100 times as far to change its code, so that is the slope's due.
     for found, expected in (far[0], near[0]), (100 * far[1], near[1]):
-        assert 0.3 < np.abs(found).mean() / np.abs(expected).mean() < 3
+        assert 0.8 < np.abs(found).mean() / np.abs(expected).mean() < 2.5
 
 
 def test_a_dead_code_far_from_the_rest_leaves_their_gradient():
     layer, codebook = rx.linen.VectorQuantizer(16, 4), np.concatenate([[[30] * 4], CODEBOOK[1:]])
     found = gradients(layer, np.float32(codebook), INPUTS)[1]
-    assert_close(found, gradients(rx.linen.VectorQuantizer(15, 4), CODEBOOK[1:], INPUTS)[1], 0.02)
+    assert_close(found, gradients(rx.linen.VectorQuantizer(15, 4), CODEBOOK[1:], INPUTS)[1], 1e-4)
 
 
 def test_a_soft_quantiser_with_two_codes_follows_its_input():

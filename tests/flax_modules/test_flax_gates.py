@@ -47,7 +47,7 @@ def test_hard_concrete_has_no_noise_in_evaluation_and_keeps_the_dtype(api):
     module, x = build(api, "HardConcrete", features=4, **OPTIONS), X.astype(jnp.bfloat16)
     result = apply(module, {"logits": jnp.asarray(LOGITS)}, x, deterministic=True)
     assert result.dtype == jnp.bfloat16
-    assert_close(result, np.float32(x) * np.clip(1.3 * expit(LOGITS) - 0.2, 0, 1), 1e-2)
+    assert_close(result, np.float32(x) * np.clip(1.3 * expit(LOGITS) - 0.2, 0, 1), 2**-8)
 
 
 def test_expected_l0():

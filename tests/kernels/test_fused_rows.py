@@ -67,8 +67,8 @@ def test_pmap_and_shard_map(case, several_devices):
 @pytest.mark.parametrize("shape", [(64, 64), (37, 1003), (11, 20_000), (11, 33_000), (21, 300)])
 @pytest.mark.parametrize("name", ALPHAS)
 def test_edge_rows(name, shape):
-    oracle = functools.partial(oracles.entmax, alpha=ALPHAS[name])
-    checks.edge_rows(fused(ALPHAS[name]), oracle, shape, 0 if shape == (21, 300) else -1)
+    axis = 0 if shape == (21, 300) else -1
+    checks.edge_rows(fused(ALPHAS[name]), shape, axis, alpha=ALPHAS[name])
 
 
 @each_alpha

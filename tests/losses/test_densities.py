@@ -55,8 +55,10 @@ def test_masked_classes_take_no_part():
     assert_close(
         value, [rx.gumbel_softmax_log_prob(log_sample[0, where[0]], logits[0, where[0]]), 0]
     )
+    # The density of a sample's own draw is that of its noise, times `temperature ** (3 - 1)`.
     gradient, slope = pullback(jnp.ones(2))
-    assert np.isfinite(slope) and np.isfinite(gradient).all() and not gradient[~where].any()
+    assert_close((gradient, slope), (np.zeros(where.shape), 2))
+    assert not gradient[~where].any()
 
 
 def test_a_sample_outside_the_support_has_no_density():

@@ -104,7 +104,7 @@ def test_perturbed_matches_its_closed_form(noise, first_weight):
         return first_weight(point[:2] / point[2])
 
     expected = exact(np.float64(point)), oracles.gradient(exact, point)
-    assert_close(jax.value_and_grad(mean_weight)(point), expected, 0.01)
+    assert_close(jax.value_and_grad(mean_weight)(point), expected, 5e-3)
 
 
 @pytest.mark.parametrize("method", [rx.GumbelRao, rx.Perturbed])

@@ -248,7 +248,7 @@ def test_pytrees_shared_tables_and_batches_that_broadcast(method):
     matrix = np.asarray(rx.permutation_matrix(scores[0], method=method))
     assert [str(result[name].dtype) for name in values] == ["bfloat16", "float32", "complex64"]
     assert_close(result["wave"].imag, matrix @ VALUES[:, None])
-    assert_close(result["half"], matrix @ VALUES[:, None], 2e-2)
+    assert_close(result["half"], matrix @ VALUES[:, None], 2**-7)
     assert_close(result["count"], (matrix @ np.arange(8))[None])
 
 

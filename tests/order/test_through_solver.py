@@ -169,7 +169,7 @@ def test_scores_may_be_a_pytree():
     value, gradient = run(scores, cotangent)
     assert value["nodes"].dtype == gradient["nodes"].dtype == jnp.bfloat16
     assert all(leaf.any() for leaf in gradient.values())
-    assert_close((value, gradient), tuple(map(as_tree, blackbox(scores, cotangent))), 1e-2)
+    assert_close((value, gradient), tuple(map(as_tree, blackbox(scores, cotangent))))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -202,7 +202,7 @@ def test_gumbel_perturbed_argmax_tends_to_softmax(hard):
     p = oracles.softmax(scores / 2)
     gradient = p * (cotangent - p @ cotangent) / 2
     assert_close(value, [0, 1, 0, 0] if hard else p, 5e-3)
-    assert_close(pullback(cotangent), (gradient, -gradient[:3] @ scores[:3] / 2), 1e-2)
+    assert_close(pullback(cotangent), (gradient, -gradient[:3] @ scores[:3] / 2), 5e-3)
 
 
 @pytest.mark.parametrize("method", ["imle", rx.Perturbed(3)], ids=str)

@@ -39,7 +39,7 @@ def test_equals_gather_on_the_dense_scores(score, method, hard):
 
 
 @pytest.mark.parametrize("hard", [True, False])
-def test_the_keys_are_the_default_values_at_second_order_too(hard):
+def test_the_keys_are_the_default_values_at_second_order_too(hard, full_precision):
     def curvature(f):
         first = jax.grad(lambda k: jnp.sin(f(k)).sum())
         return with_gradients(first, KEYS)
@@ -47,7 +47,6 @@ def test_the_keys_are_the_default_values_at_second_order_too(hard):
     assert_close(
         curvature(lambda k: rx.lookup(QUERIES, k, score="l2", hard=hard)),
         curvature(lambda k: rx.gather(k, scores(QUERIES, k, "l2"), temperature="auto", hard=hard)),
-        1e-3,
     )
 
 

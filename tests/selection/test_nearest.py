@@ -88,7 +88,7 @@ def test_weights_gradients_and_samples_in_the_far_cluster():
         return rx.lookup(query, FAR, np.eye(5, dtype="f4"), score="l2", temperature=1, hard=False)
 
     assert_close(soft(query), weights)
-    assert_close(jax.grad(lambda q: soft(q)[0, 4])(query), [[2 * weights[0, 3:].prod()]], 2e-3)
+    assert_close(jax.grad(lambda q: soft(q)[0, 4])(query), [[2 * weights[0, 3:].prod()]], 1e-3)
     options = {"score": "l2", "method": "gumbel_softmax", "key": jax.random.key(0)}
     samples = rx.lookup(np.repeat(query, 20_000, axis=0), FAR, np.arange(5), **options)
     assert_follows(np.bincount(samples, minlength=5), weights[0])
