@@ -19,24 +19,23 @@ def compiled(
     sharding. The body is left to the compiler there, and `out_spec`, called with the body's own
     arguments, gives the `PartitionSpec`s of the result.
 
-    A body `records` if each hard sample that it draws tells `expectation` its log-probability.
+    A body `records` if it marks its own hard steps and samples for `expectation`.
     """
 
     def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(body)
         def on_mesh(*args: Any, **options: Any) -> Any:
-            is_unknown = recording.is_on() and not records
-            if is_unknown and any(getattr(each, "draws_hard_sample", False) for each in args):
-                args = recording.unknown_sample(args)
+            is_marked = recording.is_on() and not records
+            run = functools.partial(recording.as_one_step, body) if is_marked else body
             meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
             mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
             if mesh is None:
-                return body(*args, **options)
+                return run(*args, **options)
             shardings = jax.tree.map(
                 lambda spec: NamedSharding(mesh, spec), out_spec(*args, **options)
             )
             return jax.sharding.auto_axes(
-                functools.partial(body, **options), axes=mesh.explicit_axes, out_sharding=shardings
+                functools.partial(run, **options), axes=mesh.explicit_axes, out_sharding=shardings
             )(*args)
 
         return jax.jit(on_mesh, static_argnames=static)

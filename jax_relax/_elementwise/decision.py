@@ -37,7 +37,9 @@ def decide(logits: Array, options: Options) -> Array:
     temperature = lax.broadcast_to_rank(jnp.asarray(options.temperature, logits.dtype), logits.ndim)
     if recording.is_on() and options.draws_hard_sample:
         logs = jax.nn.log_sigmoid(jnp.where(on, 1, -1) * jnp.where(jnp.isfinite(clean), clean, 0))
-        on, (logits, temperature) = recording.record(logs, on, (logits, temperature))
+        on, (logits, temperature) = recording.record(logs, options.key, on, (logits, temperature))
+    elif options.hard:
+        logits, temperature = recording.hard_step((logits, temperature))
     registered = rules.register(rules.protected(rule), forward_mode=options.forward_mode)
     return registered(curve, logits, temperature, on if options.hard else None)
 

@@ -79,7 +79,7 @@ def _check_edges(given: ArrayLike) -> Array:
     return edges
 
 
-@compiled(logits_spec, static=("right",))
+@compiled(logits_spec, static=("right",), records=True)
 def _digitize(x: Array, edges: Array, options: Options, *, right: bool) -> Array:
     # Widened once, so that the cotangents from every chunk add up in float32.
     x, edges = comparable(x, edges)

@@ -99,8 +99,7 @@ def _quantize(
     wide, step, low, high = (
         lax.broadcast_to_rank(a.astype(dtype), x.ndim) for a in (x, step, low, high)
     )
-    if recording.is_on() and key is not None:
-        wide, step = recording.unknown_sample((wide, step))
+    wide, step, low, high = recording.hard_step((wide, step, low, high), is_sample=key is not None)
     uniform = None if key is None else jax.random.uniform(key, x.shape, dtype)
     on_grid = rules.with_tangent(
         functools.partial(_value, tiny=tiny),

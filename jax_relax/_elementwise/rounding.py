@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import check_flag, check_real, is_float
 from jax_relax._core.compiled import compiled
 from jax_relax._selection.options import logits_spec
@@ -89,4 +89,4 @@ def _rounded(
     x: Array, *, rounding: Callable[..., Array], args: tuple[int, ...], forward_mode: bool
 ) -> Array:
     rule = rules.register_hard(lambda x: rounding(x, *args), lambda x: x, forward_mode=forward_mode)
-    return rule(x)
+    return rule(recording.hard_step(x))

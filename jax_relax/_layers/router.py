@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_relax._core import recording
 from jax_relax._core.checks import broadcasts_to, check_count, check_flag, check_flags
 from jax_relax._core.compiled import compiled
 from jax_relax._core.logits import nan_where
@@ -200,6 +201,8 @@ def _probability_gate(
 
 def _k_hot_gate(logits: Array, k: int, keep: Array, options: CallOptions) -> tuple[Array, Array]:
     """`k_hot`, and the experts that its hard form marks."""
+    if options["hard"] and options["key"] is not None:
+        logits = recording.hard_step(logits, is_sample=True)  # It is drawn twice below.
     weights = k_hot(logits, k, where=keep, **options)
     # Ranking only the marked experts keeps the two in step when noisy logits nearly tie.
     return _choose(logits, k, weights > 0 if options["hard"] else keep, options), weights
@@ -211,7 +214,8 @@ _GATES = {"top_k": _renormalised_gate, "k_hot": _k_hot_gate, "probability": _pro
 def _choose(logits: Array, k: int, where: Array, options: CallOptions) -> Array:
     serials = serial_numbers(logits.shape[-1])
     hard: CallOptions = {**options, "hard": True}
-    chosen = gather_top_k(serials, lax.stop_gradient(logits), k, batch_dims=0, where=where, **hard)
+    logits = logits if recording.is_on() else lax.stop_gradient(logits)
+    chosen = gather_top_k(serials, logits, k, batch_dims=0, where=where, **hard)
     return chosen - 1
 
 

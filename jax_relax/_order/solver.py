@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
+from jax_relax._core import checks, recording, rules
 from jax_relax._core.logits import nan_where
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.perturbed import Perturbed, draw_noise
@@ -83,7 +83,7 @@ def through_solver(
         scores = _check_scores(scores)
         key = None if method == "blackbox" else checks.check_key(key, f"through_solver's {method}")
         dtype = checks.working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(scores)))
-        vector = flattened(scores, dtype)
+        vector = recording.hard_step(flattened(scores, dtype), args, key)
         shift, scale = (jnp.asarray(x).astype(dtype) for x in (step, temperature))
         # A NaN might keep the solver from ending.
         invalid = jnp.isnan(vector).any() | ~checks.is_positive(shift) | ~checks.is_positive(scale)

@@ -12,7 +12,7 @@ from jax_relax._core import maps, recording, rules
 from jax_relax._core.largest import top_k
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.reductions import class_ids, peak
-from jax_relax._methods.protocol import Method, map_of, traits_of
+from jax_relax._methods.protocol import Method, map_of
 from jax_relax._selection import hooks
 from jax_relax._selection.options import Options
 
@@ -52,6 +52,8 @@ class Choice:
 
         Calls that differ in `slot` share their noise but sample independently in `choose`.
         """
+        if options.may_jump and not options.draws_hard_sample:
+            logits = recording.hard_step(logits, None if options.hard else options.key)
         clean, method = logits, options.per_row(options.method, logits.dtype)
         if options.traits.adds_noise:
             logits = hooks.add_noise(method, logits, options.key)
@@ -65,7 +67,7 @@ class Choice:
             key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(slot))
             index = hooks.choose(*lax.stop_gradient((method, logits)), pivot, key)
         if recording.is_on() and options.draws_hard_sample:
-            index, method, logits = _recorded(options.method, clean, index, method, logits)
+            index, method, logits = _recorded(options, clean, index, method, logits)
         outcome = Outcome(index, pivot == -jnp.inf, logits.is_invalid(pivot))
         return cls(method, logits, pivot, outcome, options)
 
@@ -105,16 +107,16 @@ class Choice:
 
 
 def _recorded(
-    sampler: Method, clean: Logits, index: Array, method: Method, noisy: Logits
+    options: Options, clean: Logits, index: Array, method: Method, noisy: Logits
 ) -> tuple[Array, Method, Logits]:
     """Tells `expectation` of a hard sample, and returns the last three arguments."""
-    if not traits_of(sampler).samples_softmax:
-        return index, method, recording.unknown_sample(noisy)
+    if not options.traits.samples_softmax:
+        return index, method, recording.hard_step(noisy, is_sample=True)
     last = functools.partial(jnp.moveaxis, source=clean.axis, destination=-1)
     order = last(index) if clean.k == 1 else lax.top_k(last(noisy.fixed), clean.k)[1]
     logs = jnp.moveaxis(recording.log_softmax_at(last(clean.masked), order), -1, clean.axis)
     # With several winners, it is the noisy logits that hold the outcome.
     (index, values), (method, noisy) = recording.record(
-        logs, (index, noisy.values), (method, noisy)
+        logs, options.key, (index, noisy.values), (method, noisy)
     )
     return index, method, dataclasses.replace(noisy, values=values)

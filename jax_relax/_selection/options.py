@@ -109,6 +109,11 @@ class Options:
     def draws_hard_sample(self) -> bool:
         return self.hard and self.key is not None and self.traits.draws_sample
 
+    @property
+    def may_jump(self) -> bool:
+        """So may a soft value with noise of its own, as `Perturbed`'s mean of hard choices does."""
+        return self.hard or (self.key is not None and not self.traits.draws_sample)
+
     def logits(self, values: Array, *, k: int = 1) -> Logits:
         """The logits with one class axis, their mask, and a temperature that is NaN if invalid."""
         values, axis = self.axes.merge(values), self.axes.axis

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import (
     check_flag,
     check_real,
@@ -96,6 +96,7 @@ def _take(
             clamped = jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max))
             return read_rows(wide, clamped.astype(jnp.int32)).astype(dtype)
         position = index.astype(working_dtype(index.dtype))
+        position = recording.hard_step(position) if hard else position
         return _read_between(wide, position, hard, forward_mode).astype(dtype)
 
     return map_tables(read, values, batch_dims)

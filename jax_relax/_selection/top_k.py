@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.axes import Axis
 from jax_relax._core.checks import check_count, check_scores
 from jax_relax._core.compiled import compiled
@@ -160,6 +160,8 @@ def _gather_top_k(
     values: PyTree, logits: Array, options: Options, *, k: int, batch_dims: int
 ) -> PyTree:
     rows = options.logits(logits)
+    if k > 1 and not options.hard:  # A soft slot still jumps with the winners before it.
+        rows = recording.hard_step(rows, options.key)
 
     def remaining(winners: Array) -> Logits:
         keep = ~winners if rows.keep is None else rows.keep & ~winners

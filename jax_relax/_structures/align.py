@@ -134,7 +134,7 @@ def _program(best: Best, cells: Array, layout: Fronts) -> Array:
     return jnp.where((layout.rows == 0) & (layout.columns == 0), 0, total)
 
 
-@compiled(instances.structure_spec, static=("slant", "band"))
+@compiled(instances.structure_spec, static=("slant", "band"), records=True)
 def _align(
     scores: Array, options: Options, lengths: Any, *, slant: int, band: int | None
 ) -> Structure:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import is_positive
 from jax_relax._core.jax_internals import without_closure
 from jax_relax._core.logits import nan_where
 from jax_relax._core.temperature import Auto
+from jax_relax._methods.softmax import Softmax
 from jax_relax._selection.options import Options
 from jax_relax._structures.best import Best, Drawn, Smooth
 from jax_relax._structures.temperature import as_one_row_each, for_structure
@@ -85,7 +86,13 @@ def choose(
     if options.hard:
         hard = total_under(Best() if options.key is None else Drawn(options.key))
         used = _used(*lax.stop_gradient((hard, scores)))
-        choice = register(_with_soft_derivatives, value=_as_it_is)(used, soft, scores)
+        if recording.is_on() and options.key is not None:
+            log_total = _total(total_under(Smooth(Softmax(), jnp.ones((), dtype))), scores)
+            logs = jnp.where(jnp.isfinite(log_total), _sum_of(used, scores) - log_total, 0)
+            used, relaxed = recording.record(logs, options.key, used, (soft, scores))
+        else:
+            relaxed = recording.hard_step((soft, scores))
+        choice = register(_with_soft_derivatives, value=_as_it_is)(used, *relaxed)
         score = register(_total)(hard, scores)
         if options.key is not None:
             score = jnp.where(score == -jnp.inf, -jnp.inf, _sum_of(used, scores))

@@ -62,7 +62,7 @@ def dynamic_program(program: Callable[..., Array]) -> Callable[..., Structure]:
     if not callable(program):
         raise TypeError(f"program must be a function of (best, scores, *args), got {program!r}.")
 
-    @compiled(_program_spec, static=("layout", "static"))
+    @compiled(_program_spec, static=("layout", "static"), records=True)
     def run(scores: Any, options: Options, traced: Any, *, layout: Any, static: Any) -> Structure:
         args = layout.unflatten(
             s if t is None else t for t, (_, s) in zip(traced, static, strict=True)

@@ -146,7 +146,7 @@ def _span_spec(start: Array, end: Array, *_: Any, **__: Any) -> Span:
     return Span._make((spec, spec, spec, PartitionSpec(*tuple(spec)[:-1])))
 
 
-@compiled(_span_spec, static=("longest",))
+@compiled(_span_spec, static=("longest",), records=True)
 def _span(start: Array, end: Array, options: Options, *, longest: int) -> Span:
     dtype = instances.common_dtype(start, end)
 

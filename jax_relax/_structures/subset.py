@@ -84,7 +84,7 @@ def _program(best: Best, logits: Array, k: int) -> Array:
     return uncentred(by_count[k], offset + largest.sum())
 
 
-@compiled(instances.structure_spec, static=("k",))
+@compiled(instances.structure_spec, static=("k",), records=True)
 def _subset(logits: Array, options: Options, *, k: int) -> Structure:
     def one(options: Options, logits: Array) -> Structure:
         logits = instances.widened(logits, logits.dtype, options.where)

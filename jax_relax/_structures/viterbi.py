@@ -112,7 +112,7 @@ def _by_step(scores: tuple[Array, Array]) -> list[Array]:
     return [emissions, transitions.reshape(-1, emissions.shape[-1] ** 2)]
 
 
-@compiled(instances.structure_spec)
+@compiled(instances.structure_spec, records=True)
 def _viterbi(
     emissions: Array, options: Options, transitions: Array, lengths: Array | None
 ) -> Structure:

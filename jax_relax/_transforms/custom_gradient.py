@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_relax._core import recording
 from jax_relax._core.checks import is_inexact, unboxed
 from jax_relax._core.rules import with_pullback
 from jax_relax._transforms.gradient_entries import is_array, match_gradients, positional_names
@@ -81,7 +82,8 @@ def custom_gradient(fn: Callable[P, tuple[T, Callable[..., Any]]]) -> Callable[P
         arrays = [jnp.asarray(leaf) for leaf in leaves if is_array(leaf)]
         closed_forward, closure = _hoist(forward, arrays)
         closure = _constant(closure, title, "a value that it closes over")
-        return with_pullback(closed_forward, pullback)(closure, arrays)
+        with jax.named_scope(recording.FORWARD):
+            return with_pullback(closed_forward, pullback)(closure, arrays)
 
     return function_with_gradient
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import check_flag, check_real, is_inexact, unboxed, working_dtype
 from jax_relax._core.logits import nan_where
 
@@ -81,11 +81,13 @@ def straight_through(
             return value
         if not is_inexact(value):
             value = _as_floats(f"forward's output{place}", given, working_dtype(relaxed.dtype))
-        return swap(value, relaxed.astype(value.dtype))
+        with jax.named_scope(recording.FORWARD):
+            return swap(value, relaxed.astype(value.dtype))
 
     def function_with_surrogate(*args: P.args, **kwargs: P.kwargs) -> Any:
         fixed_args, fixed_kwargs = _stop_gradient((args, kwargs))
-        value = _stop_gradient(unboxed(forward(*fixed_args, **fixed_kwargs)))
+        with jax.named_scope(recording.FORWARD):
+            value = _stop_gradient(unboxed(forward(*fixed_args, **fixed_kwargs)))
         relaxed = unboxed(surrogate(*args, **kwargs))
         structures: list[Any] = [jax.tree.structure(value), jax.tree.structure(relaxed)]
         if structures[0] != structures[1]:

@@ -233,6 +233,15 @@ def test_a_class_too_rare_to_be_drawn_widens_the_error():
     assert report.is_relative and report.rows[0].bias < 3 * report.rows[0].bias_error
 
 
+@pytest.mark.parametrize("rows", [1, 30], ids=["enumerated", "estimated"])
+def test_a_spread_that_was_never_drawn_is_nan(rows):
+    logits, methods = np.tile(np.float32([20, 0]), (rows, 1)), ["categorical", "softmax"]
+    report = compare(lambda x: x[:, 1].sum() ** 2, logits, methods=methods, num_samples=500)
+    spreads = {row.method: row.std for row in report.rows}
+    assert np.isnan([spreads["expectation"], spreads["categorical"]]).all()
+    assert spreads["softmax"] == 0 and "hardly drawn" in repr(report)
+
+
 def test_methods_with_no_gradient_no_name_or_no_finite_gradient():
     @dataclasses.dataclass(frozen=True)
     class Broken(rx.Method):

@@ -1,6 +1,7 @@
 """The mean of many estimates agrees with exact enumeration."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 from transforms.models import place_of, quick_jit
 
 import jax_relax as rx
+import jax_relax.nnx as rxn
 
 S, T, KEY = np.float32([0.3, 1, -0.5]), np.float32([1, 5, -2]), jax.random.key(0)
 MASK = np.array([True, False, True])
@@ -167,6 +169,7 @@ def counts_in_vmap(sampler):
 
 
 TRIALS, GUMBEL = np.float32([3, 40, 7]), {"method": "gumbel_softmax"}
+DRAWN = {"method": "categorical"}
 SAMPLERS |= {
     "uniform noise before a scan": (
         lambda k, s: of_flags(
@@ -223,6 +226,24 @@ SAMPLERS |= {
     "rx.gather_top_k": (
         lambda k, s: of_pair(s, rx.gather_top_k(np.arange(3), s, 2, key=k, **GUMBEL)),
         DISTINCT,
+    ),
+    "rx.subset": (
+        lambda k, s: (lambda z, score: (T @ z) ** 2 + score)(*rx.subset(s, 2, key=k, **DRAWN)),
+        lambda s: softmax((1 - np.eye(3)) @ s) @ ((T.sum() - T) ** 2 + s.sum() - s),
+    ),
+    "rx.viterbi": (
+        lambda k, s: of_pair(
+            s, rx.viterbi(jnp.stack([s, -s]), np.eye(3) * s[0], key=k, **DRAWN).choice.argmax(-1)
+        ),
+        enumerated(
+            lambda s, x: softmax((s[:, None] - s + np.eye(3) * s[0]).ravel())[3 * x[0] + x[1]],
+            of_pair,
+            PAIRS,
+        ),
+    ),
+    "rx.digitize": (
+        lambda k, s: T @ rx.digitize(s, np.float32([0, 1]), key=k, **DRAWN) ** 2,
+        lambda s: T @ (chances(s) + chances(s - 1) + 2 * chances(s) * chances(s - 1)),
     ),
     "rx.switch": (
         lambda k, s: rx.switch(
@@ -482,8 +503,113 @@ def half_precision(key, s):
     return bernoulli(key, chances(s).astype(jnp.bfloat16)).sum()
 
 
-def drawn_subset(key, s):
-    return (rx.subset(s, 2, method="categorical", key=key).choice @ T) ** 2
+def half_precision_logits(key, s):
+    return table(categorical(key, s.astype(jnp.bfloat16)))
+
+
+def summed_noise(key, s):
+    return 1.0 * (jnp.sum(s[0] + jax.random.normal(key, (4,))) > 0)
+
+
+def over_its_size(key, s):
+    return T @ ((z := noisy(key, s)) / abs(z))
+
+
+def out_of_domain(key, s):
+    return T @ jnp.isfinite(jnp.log(noisy(key, s)))
+
+
+def in_a_forward(key, s):
+    def step(z):
+        return 1.0 * (z > 0)
+
+    return T @ rx.straight_through(step, jax.nn.sigmoid)(noisy(key, s))
+
+
+def drawn_in_a_forward(key, s):
+    return T @ rx.straight_through(lambda p: bernoulli(key, p), lambda p: p)(chances(s))
+
+
+def beside_a_surrogate(key, s):
+    hard = jax.nn.one_hot(categorical(key, s), 3)
+    return T @ rx.straight_through(lambda hard, p: hard, lambda hard, p: p)(hard, softmax(s))
+
+
+def beside_a_rule(key, s):
+    join = jax.custom_jvp(lambda hard, p: hard)
+    join.defjvp(lambda args, tangents: (args[0], tangents[1]))
+    return T @ join(1.0 * bernoulli(key, chances(s)), chances(s))
+
+
+def in_our_custom_gradient(key, s):
+    @rx.custom_gradient
+    def step(z):
+        return 1.0 * (lax.stop_gradient(z) > 0), lambda g: g
+
+    return T @ step(noisy(key, s))
+
+
+def in_jax_custom_gradient(key, s):
+    @jax.custom_gradient
+    def step(z):
+        return z * (z > 1), lambda g: (g,)
+
+    return T @ step(noisy(key, s))
+
+
+def in_a_rule_of_flax(key, s):
+    @nnx.custom_vjp
+    def step(z):
+        return z * (z > 1)
+
+    step.defvjp(lambda z: (step(z), None), lambda _, g: g[1:])
+    return T @ step(noisy(key, s))
+
+
+def stopped_reward(key, s):
+    return s @ s - T @ lax.stop_gradient(1.0 * (jnp.tanh(noisy(key, s) @ np.eye(3)) > 0))
+
+
+def stopped_probit(key, s):
+    return (noisy(key, s) + 1) @ lax.stop_gradient(1.0 * (noisy(key, s) > 0))
+
+
+def reinforce(key, s):
+    action = categorical(key, s)
+    return -table(action) * jax.nn.log_softmax(s)[action]
+
+
+def reinforce_on_ours(key, s):
+    action = rx.one_hot(s, method="categorical", key=key)
+    return -lax.stop_gradient(action @ T) * (action @ jax.nn.log_softmax(s))
+
+
+def reinforce_on_counts(key, s):
+    counts = jax.random.poisson(key, rates(s))
+    logs = jax.scipy.stats.poisson.logpmf(counts, rates(s))
+    return -jnp.sum(lax.stop_gradient(T * counts - 1) * logs)
+
+
+def folded_like_a_split(key, s):
+    first, _ = jax.random.split(key)
+    return categorical(first, s) * categorical(jax.random.fold_in(key, 0), s)
+
+
+def folded_twice(key, s):
+    return math.prod(categorical(jax.random.fold_in(key, 7), x) for x in (s, -s))
+
+
+def split_twice(key, s):
+    _, second = jax.random.split(key)
+    return categorical(second, s) * categorical(jax.random.split(key, 3)[1], s)
+
+
+def ours_shared_by_batch(key, s):
+    return jax.vmap(lambda s: rx.argmax(s, key=key, **GUMBEL))(jnp.stack([s, -s])).prod()
+
+
+def structures_share(key, s):
+    return math.prod(rx.subset(x, 2, method="categorical", key=key).choice @ T for x in (s, -s))
 
 
 def looked_up(key, s):
@@ -546,7 +672,27 @@ def another_key(key, s):
         (carried_unchanged, "categorical", "every step"),
         (shared_by_counts, "random.", "whole batch"),
         (half_precision, "bernoulli", "float32"),
-        (drawn_subset, "rx.", "not known"),
+        (half_precision_logits, "categorical", "float32"),
+        (summed_noise, "> 0", "not known"),
+        (over_its_size, "abs", "not known"),
+        (out_of_domain, "isfinite", "not known"),
+        (in_a_forward, "> 0", "not known"),
+        (drawn_in_a_forward, "bernoulli", "second gradient"),
+        (beside_a_surrogate, "categorical", "second gradient"),
+        (beside_a_rule, "bernoulli", "second gradient"),
+        (in_our_custom_gradient, "> 0", "derivative rule"),
+        (in_jax_custom_gradient, "> 1", "derivative rule"),
+        (in_a_rule_of_flax, "> 1", "derivative rule"),
+        (stopped_reward, "> 0", "stop_gradient after it"),
+        (stopped_probit, "> 0", "stop_gradient after it"),
+        (reinforce, "categorical", "REINFORCE"),
+        (reinforce_on_ours, "categorical", "REINFORCE"),
+        (reinforce_on_counts, "random.poisson", "REINFORCE"),
+        (folded_like_a_split, "categorical", "also serves"),
+        (folded_twice, "categorical", "also serves"),
+        (split_twice, "categorical", "also serves"),
+        (ours_shared_by_batch, "rx.", "whole batch"),
+        (structures_share, "rx.", "also serves"),
         (looked_up, "rx.", "not known"),
         (probit, "random.", "not known"),
         (inverse_cdf, "random.", "several of its entries.*categorical"),
@@ -567,6 +713,135 @@ def test_what_would_be_biased_is_refused_by_line_and_only_if_differentiated(fn, 
     if fn is not in_while:  # JAX has no gradient for that.
         skipped = rx.expectation(fn, skip=place_of(fn, line))
         assert jax.eval_shape(jax.grad(skipped, 1), KEY, S).shape == (3,)
+
+
+def layer(kind, **options):
+    """With weights that are given, since those that are drawn would be noise too."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: kind(rngs=nnx.Rngs(0), **options)))
+    return nnx.merge(graph, jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), state))
+
+
+OUR_HARD_STEPS = {
+    "greater": lambda x: rx.greater(x, 0),
+    "sign": lambda x: rx.sign(x),
+    "digitize": lambda x: rx.digitize(x, np.sort(T)),
+    "one_hot": lambda x: rx.one_hot(x),
+    "k_hot": lambda x: rx.k_hot(x, 2),
+    "gather": lambda x: rx.gather(T, x),
+    "soft slots": lambda x: rx.gather_top_k(T, x, 2, hard=False),
+    "switch": lambda x: rx.switch(x[:2], [jnp.sin, jnp.cos], 1.0),
+    "lookup": lambda x: rx.lookup(x, np.eye(3), T),
+    "take": lambda x: rx.take(T, x),
+    "round": lambda x: rx.round(x),
+    "quantize": lambda x: rx.quantize(x, 0.5, -2, 2),
+    "sort": lambda x: rx.sort(x, hard=True),
+    "rank": lambda x: rx.rank(x, hard=True),
+    "match": lambda x: rx.match(jnp.outer(x, T)),
+    "subset": lambda x: rx.subset(x, 2).choice,
+    "solver": lambda x: rx.through_solver(lambda x: x == x.max())(x),
+    "router": lambda x: layer(rxn.TopKRouter, in_features=3, num_experts=4, k=2)(x).gates,
+    "vector quantiser": lambda x: layer(rxn.VectorQuantizer, num_codes=4, features=3)(x).quantized,
+}
+
+
+@pytest.mark.parametrize("name", OUR_HARD_STEPS)
+def test_our_hard_steps_are_refused_on_noise_alone(name):
+    step = OUR_HARD_STEPS[name]
+
+    def traced(fn, **options):
+        return jax.eval_shape(jax.grad(rx.expectation(fn, **options), 1), KEY, S)
+
+    def on_noise(key, s):
+        with jax.named_scope("meant"):
+            return step(noisy(key, s)).sum()
+
+    with pytest.raises(ValueError, match=r"hard step at test_expectation.py:\d+: .*surrogate"):
+        traced(on_noise)
+    assert traced(on_noise, skip="meant").shape == (3,)
+    assert traced(lambda key, s: step(s).sum() * jax.random.normal(key)).shape == (3,)
+
+
+def test_our_router_draws_a_sample():
+    def routed(gate):
+        router = rxn.TopKRouter(
+            in_features=3, num_experts=3, k=2, gate=gate, rngs=nnx.Rngs(0), **GUMBEL
+        )
+        router.kernel[...] = jnp.eye(3)
+        return lambda key, s: of_pair(s, router(s, rngs=key).indices)
+
+    assert_unbiased(routed("top_k"), DISTINCT)
+    with pytest.raises(ValueError, match=r"hard sample at .* not known"):
+        jax.eval_shape(jax.grad(rx.expectation(routed("k_hot")), 1), KEY, S)
+
+
+def td_error(key, s):
+    state = noisy(key, s)
+    return jnp.sum((s - lax.stop_gradient(jnp.where(state > 1, 0, state))) ** 2)
+
+
+def greedy_baseline(key, s):
+    key, other = jax.random.split(key)
+    baseline = lax.stop_gradient(table(jnp.argmax(noisy(other, s) @ np.eye(3))))
+    return table(categorical(key, s)) - baseline
+
+
+def gaussian_policy(key, s):
+    action = noisy(key, s)
+    reward = lax.stop_gradient(T * (action > 0))
+    return reward @ jax.scipy.stats.norm.logpdf(lax.stop_gradient(action), s)
+
+
+def stopped_operand(key, s):
+    return s @ (noisy(key, lax.stop_gradient(s)) > 0)
+
+
+def cdf(x):
+    return jax.scipy.stats.norm.cdf(x)
+
+
+def mean_target(s):
+    return s * cdf(1 - s) - jax.scipy.stats.norm.pdf(1 - s)
+
+
+@pytest.mark.parametrize(
+    ("fn", "exact"),
+    [
+        (td_error, lambda s: jnp.sum((s - mean_target(S)) ** 2)),
+        (greedy_baseline, lambda s: softmax(s) @ T),
+        (gaussian_policy, lambda s: T @ cdf(s)),
+        (stopped_operand, lambda s: s @ cdf(S)),
+    ],
+)
+def test_a_stopped_target_baseline_or_weight_is_a_constant(fn, exact):
+    assert_unbiased(fn, exact)
+
+
+def test_an_added_log_probability_is_no_policy_gradient():
+    def loss(s, pair):
+        first, second = jax.nn.log_softmax(s), jax.nn.log_softmax(s * (1 - pair[0]))
+        return table(pair[0]) * s[pair[1]] + first[pair[0]] + second[pair[1]]
+
+    exact = enumerated(lambda s, x: softmax(s)[x[0]] * softmax(s * (1 - x[0]))[x[1]], loss, PAIRS)
+    assert_unbiased(lambda key, s: loss(s, in_calls(categorical, key, s)), exact)
+
+
+def test_reinforce_by_hand_counts_once_if_it_is_skipped():
+    assert_unbiased(reinforce, lambda s: -softmax(s) @ T, skip=place_of(reinforce, "categorical"))
+
+
+def test_keys_that_are_equal_by_their_data():
+    def fn(key, s, names):
+        def draw(name):
+            return lax.cond(name < 5, categorical, lambda *_: 1, jax.random.fold_in(key, name), s)
+
+        return table(lax.map(draw, names)).prod()
+
+    gradient = jax.grad(rx.expectation(fn), 1)
+    distinct, equal = jnp.array([0, 1, 7, 7]), jnp.array([1, 0, 1, 7])
+    jitted = quick_jit(gradient)
+    assert np.isfinite(jitted(KEY, S, distinct)).all() and np.isnan(jitted(KEY, S, equal)).all()
+    with pytest.raises(ValueError, match=r"at test_expectation.py:\d+: its key is equal"):
+        gradient(KEY, S, equal)
 
 
 def test_a_jump_behind_a_custom_rule_is_refused():
@@ -603,7 +878,24 @@ ORDINARY = {name: getattr(jax.nn, name) for name in ACTIVATIONS.split()} | {
     "ntxent": lambda x: optax.ntxent(jnp.tile(x, (2, 1)), np.tile(LABELS, 2)),
     "triplet": lambda x: optax.losses.triplet_margin_loss(x, -x, x**2),
     "ctc": lambda x: optax.ctc_loss(x[None], np.zeros((1, 2)), LABELS[None, 1:], np.zeros((1, 1))),
-    "our order": lambda x: rx.rank(x) + rx.sort(x) + rx.k_hot(x, 2, hard=False),
+    "safe norm": lambda x: optax.safe_norm(x, 0.5, axis=-1) + optax.safe_norm(x, 0.0),
+    "safe rms": lambda x: optax.safe_root_mean_squares(x, 0.5),
+    "logaddexp": lambda x: jnp.logaddexp(x, x**2),
+    "simplex": lambda x: optax.projections.projection_simplex(x[0]),
+    "distrax": lambda x: distrax().Categorical(x).entropy() + distrax().Bernoulli(x).entropy().T,
+    "von Mises": lambda x: distrax().VonMises(0.0, x**2).cdf(0.5),
+    "a clipped gradient": jax.custom_gradient(lambda x: (x, lambda g: (g.clip(-1, 1),))),
+    "a scaled gradient": rx.straight_through(jax.nn.leaky_relu, lambda x: x / 2),
+    "a stopped activation": lambda x: x.sum() + lax.stop_gradient(jnp.where(x > 0, x, 0)),
+    "a pseudo-label": lambda x: optax.softmax_cross_entropy_with_integer_labels(
+        x, lax.stop_gradient(x.argmax(-1))
+    ),
+    "our pseudo-label": lambda x: optax.softmax_cross_entropy(x, lax.stop_gradient(rx.one_hot(x))),
+    "our soft order": lambda x: rx.rank(x) + rx.sort(x),
+    "our attention": lambda x: rx.dot_product_attention(*[x[:, None]] * 3, method="sparsemax"),
+    "our soft choice": lambda x: rx.k_hot(x, 2, hard=False) + rx.greater(x, 0, hard=False),
+    "the score of our structure": lambda x: rx.subset(x, 2).score,
+    "our read of noisy values": lambda x: rx.gather(x.T, S) + rx.sort_by(x.T, S, hard=True).sum(),
     "ours": lambda x: rx.one_hot(x, method="sparsemax", hard=False) * x,
 }
 

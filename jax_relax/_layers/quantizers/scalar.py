@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core import rules
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import check_count, working_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.sharding import spec_of
@@ -75,7 +75,7 @@ def _output_specs(tokens: Tokens, **_: Any) -> Any:
 @compiled(_output_specs, static=("levels",))
 def _quantize(tokens: Tokens, *, levels: Levels) -> QuantizerOutput:
     dtype = working_dtype(tokens.vectors.dtype)
-    bounded = _bounded(tokens.vectors.astype(dtype), np.array(levels))
+    bounded = recording.hard_step(_bounded(tokens.vectors.astype(dtype), np.array(levels)))
     rounded = rules.stand_in(jnp.round(lax.stop_gradient(bounded)), bounded)
     middles = _per_feature(np.array(levels) // 2, rounded.ndim)
     digits = rounded.astype(jnp.int32) + middles

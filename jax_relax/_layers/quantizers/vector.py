@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_relax._core import recording
 from jax_relax._core.checks import check_count, check_flag, concrete, working_dtype
 from jax_relax._core.compiled import compiled
 from jax_relax._core.products import check_precision
@@ -167,7 +168,7 @@ class Quantizer(Relaxed):
     ) -> tuple[QuantizerOutput, Averages | None]:
         """`_encode` for one codebook. `queries` equal `tokens`, but take the result's gradient."""
         read = functools.partial(_read, keep=tokens.keep, precision=self.precision)
-        fixed = lax.stop_gradient((queries, codebook))
+        fixed = lax.stop_gradient(recording.hard_step((queries, codebook), options["key"]))
         is_relaxed = not (self.copy_gradient or self.rotation_trick)
         vectors, codes = read(*((queries, codebook) if is_relaxed else fixed), options)
         nearest = codes

@@ -257,10 +257,11 @@ def _bits_behind(noise: Value) -> list[Step]:
 def _recorded(program: Program, step: Step) -> Sample:
     """One of this library's hard samples: see `_core/recording.py`."""
     (outcome,), steps = step.outputs, program.steps
-    bits = next(each for each in steps[step.number :: -1] if each.has(Trait.NOISE))
+    call = next(outer for outer in step.ancestors() if outer.helper)
+    bits = [each for each in steps[call.number : step.number] if each.has(Trait.NOISE)]
     inside = itertools.takewhile(lambda each: recording.SAMPLE in each.scopes, steps[step.number :])
     logs = step.inputs[:1]
-    return Sample(logs, outcome, outcome.shape, lambda x, _: x, [bits], outcome.size, list(inside))
+    return Sample(logs, outcome, outcome.shape, lambda x, _: x, bits, outcome.size, list(inside))
 
 
 def _poisson(program: Program, step: Step) -> Sample | None:

@@ -14,7 +14,7 @@ from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._transforms.compare_methods import estimates
-from jax_relax._transforms.compare_methods.accuracy import accuracy, is_nonzero
+from jax_relax._transforms.compare_methods.accuracy import accuracy, draws_enough, is_nonzero
 from jax_relax._transforms.compare_methods.problem import Problem
 from jax_relax._transforms.compare_methods.report import UNBIASED, UNBIASED_SAMPLES, Comparison, Row
 from jax_relax._transforms.compare_methods.truth import true_gradient
@@ -52,7 +52,8 @@ def compare_methods(
     `g` is exact if the possible outcomes number at most `16 * num_samples`, a limit that is kept
     between 4,096 and 2**20. Otherwise it is estimated from that many samples by the score
     function, and `bias_error` includes its noise. If `g` cannot be told from zero, the figures are
-    not divided by its norm, `cosine` is NaN, and the report says so.
+    not divided by its norm, `cosine` is NaN, and the report says so. If the logits are so confident
+    that the classes which matter are hardly ever drawn, `std` is NaN wherever noise is drawn.
 
     Kool, van Hoof and Welling (2019), Buy 4 REINFORCE Samples, Get a Baseline for Free!
 
@@ -106,11 +107,14 @@ def compare_methods(
         truth = true_gradient(problem, truth_key, count)
         relative = is_nonzero(truth)
         found = estimates.by_score_function(problem, unbiased_key, count, UNBIASED_SAMPLES)
-        rows = [Row(UNBIASED, None, *accuracy(found, truth, relative=relative))]
+        is_spread_seen = draws_enough(problem, truth, count)
+        figures = accuracy(found, truth, relative=relative, is_spread_seen=is_spread_seen)
+        rows = [Row(UNBIASED, None, *figures)]
         for given, method in zip(methods, checked, strict=True):
             for temperature in temperatures:
                 found = estimates.by_method(problem, method_key, count, method, temperature)
-                figures = accuracy(found, truth, relative=relative)
+                is_seen = is_spread_seen or not method.needs_key
+                figures = accuracy(found, truth, relative=relative, is_spread_seen=is_seen)
                 rows.append(Row(_name_of(given), temperature, *figures))
     rows.sort(key=lambda row: (math.isnan(row.bias), row.bias, row.std))
     gradient = truth.group_means.mean(axis=0).reshape(problem.axes.shape)

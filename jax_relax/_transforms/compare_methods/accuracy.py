@@ -11,9 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_relax._transforms.compare_methods.estimates import Estimates
-from jax_relax._transforms.compare_methods.truth import Truth
+from jax_relax._transforms.compare_methods.problem import Problem
+from jax_relax._transforms.compare_methods.truth import Truth, positions_of
 
 _STANDARD_ERRORS = 3
+# Draws that are expected this often are missed altogether once in 20,000 runs.
+_ENOUGH_DRAWS = 10
 
 
 class Accuracy(NamedTuple):
@@ -33,7 +36,17 @@ def is_nonzero(truth: Truth) -> bool:
     return square > _STANDARD_ERRORS * error
 
 
-def accuracy(estimates: Estimates, truth: Truth, *, relative: bool) -> Accuracy:
+def draws_enough(problem: Problem, truth: Truth, count: int) -> bool:
+    """Whether `count` samples show an estimator's spread. One that is never drawn adds none."""
+    rows = np.asarray(problem.probabilities, np.float64).ravel()[positions_of(problem.axes)]
+    upsets = count * np.sort(rows)[:, :-1].sum()
+    is_mostly_undrawn = truth.undrawn > max(np.linalg.norm(truth.group_means) / 2, truth.rounding)
+    return not (0 < upsets < min(_ENOUGH_DRAWS, count / 10) or is_mostly_undrawn)
+
+
+def accuracy(
+    estimates: Estimates, truth: Truth, *, relative: bool, is_spread_seen: bool
+) -> Accuracy:
     """Over the true gradient's norm if `relative`; otherwise absolute, and with no cosine."""
     if not math.isfinite(estimates.std):
         return Accuracy(*[math.nan] * 4)
@@ -44,7 +57,7 @@ def accuracy(estimates: Estimates, truth: Truth, *, relative: bool) -> Accuracy:
     bias, error = _root(*_jackknife(_products(errors, errors) / squared_unit))
     error = math.hypot(error, truth.rounding / unit, truth.undrawn / unit)
     cosine = _cosine(means, true / unit) if relative else math.nan
-    return Accuracy(bias, error, estimates.std / unit, cosine)
+    return Accuracy(bias, error, estimates.std / unit if is_spread_seen else math.nan, cosine)
 
 
 def _products(a: np.ndarray, b: np.ndarray) -> np.ndarray:

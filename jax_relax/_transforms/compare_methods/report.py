@@ -45,7 +45,10 @@ class Comparison:
             for name, *figures in cells
         ]
         cost = f"One estimate takes {UNBIASED_SAMPLES} samples in {UNBIASED}, and 1 in a method."
-        return "\n".join([*table, "", self._scale(), cost])
+        lines = [*table, "", self._scale(), cost]
+        if any(np.isnan(row.std) and not np.isnan(row.bias) for row in self.rows):
+            lines.append("A std is NaN where rare classes were hardly drawn. Raise num_samples.")
+        return "\n".join(lines)
 
     def _scale(self) -> str:
         is_exact = self.num_outcomes is not None

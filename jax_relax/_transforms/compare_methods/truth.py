@@ -33,7 +33,7 @@ def true_gradient(problem: Problem, key: Array, count: int) -> Truth:
     """Enumerates, unless that takes more evaluations of the loss than `count` estimates do."""
     limit = np.clip(count * _SAMPLES_PER_ESTIMATE, _ALWAYS_ENUMERATED, _NEVER_ENUMERATED)
     probabilities = np.asarray(problem.probabilities, np.float64).ravel()
-    rows = _positions(problem.axes)
+    rows = positions_of(problem.axes)
     # A fully masked row has no choice to make, and stays zero.
     choices = [row[probabilities[row] > 0] for row in rows if probabilities[row].any()]
     if np.prod([len(positions) for positions in choices], dtype=float) <= limit:
@@ -98,7 +98,7 @@ def _losses_at(problem: Problem, chosen: Array) -> Array:
     return jax.vmap(loss)(chosen)
 
 
-def _positions(axes: ClassAxes) -> np.ndarray:
+def positions_of(axes: ClassAxes) -> np.ndarray:
     """Each logit's flat position, as `[rows, classes]`."""
     positions = np.arange(math.prod(axes.shape)).reshape(axes.shape)
     return np.moveaxis(positions, axes.axes, range(-len(axes.axes), 0)).reshape(

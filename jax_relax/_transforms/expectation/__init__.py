@@ -7,18 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jax_relax._core import recording
+from jax_relax._core import recording, rules
 from jax_relax._core.checks import check_count, check_flag, check_key
 from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.logits import nan_where
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.selection import Selection
+from jax_relax._transforms.expectation.jumps import Fault, see_through_stops
+from jax_relax._transforms.expectation.keys import EQUAL_DATA
 from jax_relax._transforms.expectation.scorer import run_scored
-from jax_relax._transforms.expectation.survey import Survey
-from jax_relax._transforms.graph.program import Value
+from jax_relax._transforms.expectation.survey import Refusal, Survey
+from jax_relax._transforms.graph.program import Step, Value
 from jax_relax._transforms.tracing import guards
-from jax_relax._transforms.tracing.call import Trace, check_function, trace, values_in
+from jax_relax._transforms.tracing.call import check_function, is_traced, trace, values_in
 
 
 def expectation(
@@ -36,9 +39,33 @@ def expectation(
     calls. So a draw answers only for its own example in a batch, and for later steps in a `scan`.
     Higher derivatives are unbiased too.
 
-    It finds `jax.random.categorical`, `bernoulli`, `choice`, `poisson`, `binomial`, `geometric`
-    and `multinomial`, and this library's hard samples, also inside `jit`, `vmap`, `scan`, `cond`
-    and `checkpoint`. Anything may come after a sample.
+    Where it cannot show that a term is out of a draw's reach, the draw answers for it:
+
+    | Program | A draw answers for |
+    |---|---|
+    | Mixes its examples, or merges the batch axis with another before a layer | Every example |
+    | Sums its rewards as integers, takes a running product of steps | Its whole episode |
+    | Draws all its actions before the loop | Its whole episode |
+    | Ends in a step that is not linear, such as a division by a drawn count | The whole loss |
+    | Has a callback, or an effect such as `jax.debug.print` | The whole loss; calls take turns |
+
+    These samples get the score function, also inside `jit`, `vmap`, `scan`, `cond` and
+    `checkpoint`. Anything may come after one. Masked classes and probabilities of 0 give no NaN.
+
+    - `jax.random.categorical` and `choice`, with or without replacement, `bernoulli`, `poisson`,
+      `binomial`, `multinomial` and `geometric`.
+    - `uniform < p` and `argmax(logits + gumbel)`, with noise that serves nothing else. The noise
+      may be drawn before a `scan`, as its `xs`.
+    - The hard samples of `one_hot`, `argmax`, `gather`, `k_hot`, `gather_top_k`, `switch`, `gate`,
+      the comparisons, `digitize`, the structures, and a router that does not gate by `k_hot`.
+      Those of `lookup`, `quantize`, the quantisers, the orders and `through_solver` are refused.
+
+    The score replaces the gradient of a sample's method, and that of a straight-through which is
+    written with `stop_gradient`. One from `straight_through` or a custom rule is refused.
+
+    A jump behind a `stop_gradient` is a constant if it is a target, a weight or a baseline for
+    something that has a gradient. It is refused if it is only a term of the loss, or acts as a
+    sample by thresholding noise directly. Stopping its operand always makes it a constant.
 
     Kool, van Hoof and Welling (2019),
     [Buy 4 REINFORCE Samples, Get a Baseline for Free!](https://openreview.net/forum?id=r1lgTGL5DE);
@@ -55,7 +82,9 @@ def expectation(
     Returns:
         A function of the same arguments. Each array of `aux` gains a first axis of `num_samples`.
         When it is differentiated, a `ValueError` names the line of any sample, or any other jump
-        that depends on noise, that would leave the gradient biased.
+        that depends on noise, that would leave the gradient biased. Two keys that are equal only
+        by their data, as in `fold_in(key, ids)`, are found as it runs: under `jit` or `vmap`, the
+        gradient is then NaN.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jax_relax as rx
@@ -77,9 +106,12 @@ def expectation(
         with recording.switched(True):
             traced = trace(fn, (example, *args), kwargs, lambda leaf: leaf.argument == 0)
         loss, aux = _checked_result(traced.result, has_aux)
-        survey = _surveyed(traced, values_in(loss), selection)
+        see_through_stops(traced.program)
+        inputs = list(traced.traced_floats())
+        survey = Survey(Analysis(traced.program, inputs, [values_in(loss)]), selection)
+        _when_differentiated(inputs, survey.refusals)
         with without_scan3():
-            arrays = run_scored(survey, values_in((traced.result, traced.changes)), keys)
+            arrays, is_shared = run_scored(survey, values_in((traced.result, traced.changes)), keys)
 
         def stacked(leaf: Any) -> Any:
             if isinstance(leaf, Value):
@@ -90,7 +122,7 @@ def expectation(
         traced.arguments.update(
             jax.tree.map(lambda x: arrays[x][0] if isinstance(x, Value) else x, traced.changes)
         )
-        value = stacked(loss).mean()
+        value = _unless_shared(stacked(loss).mean(), survey, is_shared)
         return (value, jax.tree.map(stacked, aux)) if has_aux else value
 
     return mean
@@ -117,16 +149,27 @@ def _described(x: Any) -> str:
     return f"shape {x.shape}" if hasattr(x, "shape") else f"a {type(x).__name__}"
 
 
-def _surveyed(traced: Trace, loss: list[Value], selection: Selection) -> Survey:
+def _when_differentiated(inputs: list[Value], refusals: list[Refusal]) -> None:
     """Leaves the refusals behind, for whichever inputs come to be differentiated."""
-    inputs = list(traced.traced_floats())
-    survey = Survey(Analysis(traced.program, inputs, [loss]), selection)
 
     def refuse(differentiated: set[Value]) -> None:
-        for refusal in survey.refusals:
-            if refusal.inputs & differentiated:
-                raise ValueError(refusal.message)
+        for refusal in refusals:
+            refusal.check(differentiated)
 
-    if survey.refusals:
+    if refusals:
         guards.when_differentiated(inputs, refuse)
-    return survey
+
+
+def _unless_shared(value: Array, survey: Survey, is_shared: dict[Step, Array]) -> Array:
+    """Refuses the samples whose key has turned out to serve twice. Under `jit`, it gives NaN."""
+    flags = list(is_shared.values())
+    if is_traced(flags):
+        poisoned = value * (1 + nan_where(jnp.stack(flags).any(), value.dtype))
+        return rules.protected(rules.stand_in)(lax.stop_gradient(value), poisoned)
+    refusals = [
+        survey.refusal(Fault(step, EQUAL_DATA), survey.samples[step].parameters)
+        for step, flag in is_shared.items()
+        if flag
+    ]
+    _when_differentiated(survey.analysis.inputs, refusals)
+    return value

@@ -5,6 +5,11 @@ import itertools
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.samples import Sample
 from jax_relax._transforms.graph import constants, jaxprs
@@ -12,6 +17,7 @@ from jax_relax._transforms.graph.program import Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 
 _SHARED = "so the draws are not independent. Give each its own, with jax.random.split"
+EQUAL_DATA = f"its key is equal to one that serves other noise, {_SHARED}"
 
 # How keys came about. Each stage is a derivation, followed by the slices that were taken of it.
 Lineage = tuple[tuple[Any, ...], ...]
@@ -27,6 +33,23 @@ class Keys:
     def misuse(self, step: Step, sample: Sample) -> str | None:
         """What is wrong with the sample's keys, if anything."""
         return next(filter(None, (self._misuse(step, sample, b) for b in sample.bits)), None)
+
+    def in_doubt(self, samples: dict[Step, Sample]) -> dict[Step, Value]:
+        """The key of each call that draws noise, if any may be equal to another by its data."""
+        calls = {}
+        for noise in self._noise if samples else []:
+            call = _call_of(noise)
+            keys = (value for value in closure(noise.inputs[:1], _parents) if value in call.inputs)
+            key = next(keys, None)
+            if key and not call.closed_by:
+                calls[call] = key
+
+        def takes_data(key: Value) -> bool:
+            if (step := key.source) is None:
+                return key not in self._analysis.program.main.inputs
+            return not _parents(key) or (len(step.inputs) > 1 and not step.is_carry)
+
+        return calls if any(map(takes_data, closure(calls.values(), _parents))) else {}
 
     def _misuse(self, step: Step, sample: Sample, bits: Step) -> str | None:
         key, around = bits.inputs[0], set(bits.ancestors())
@@ -73,12 +96,55 @@ class Keys:
         if step is None or not parents:
             return [((key,),)]
         earlier = list(dict.fromkeys(each for value in parents for each in self._lineages[value]))
-        if step.has(Trait.NEW_KEY):  # Splits of different sizes start with the same keys.
-            return [(*each, (tuple(map(_spelling, step.inputs[1:])),)) for each in earlier]
+        if step.has(Trait.NEW_KEY):
+            return [(*each, (_counters(step),)) for each in earlier]
         if step.has(Trait.LINK, Trait.SAME_KEY) or key.size >= parents[0].size:
             return earlier
+        counters, rows = earlier[0][-1][-1], jaxprs.rows_taken(step.eqn, key.position)
+        shape = parents[0].shape[: -1 if key.is_numeric else None]
+        if rows and isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters)):
+            return [(*earlier[0][:-1], (counters[rows],))]
         piece = repr(jaxprs.signature(step.eqn)), key.position, *map(_spelling, step.indices)
         return [(*each[:-1], (*each[-1], piece)) for each in earlier]
+
+
+def key_words(keys: Array) -> Array:
+    """64 bits of each key, as `[keys, 2]`."""
+    return jax.random.key_data(keys)[..., :2].reshape(-1, 2)
+
+
+def shared_keys(words: dict[Step, Array], samples: dict[Step, Sample]) -> dict[Step, Array]:
+    """Whether a key of each sample serves twice in one run. A branch that is not taken has zeros.
+
+    `words` has the `key_words` of each call, after the axes of the runs and of its loops.
+    """
+    if not words:
+        return {}
+    flat = [each.reshape(len(each), -1, 2) for each in words.values()]
+    owners = np.repeat(np.arange(len(flat), dtype=np.int32), [each.shape[1] for each in flat])
+    high, low = jnp.unstack(jnp.concatenate(flat, axis=1), axis=-1)
+    high, low, owner = lax.sort((high, low, jnp.broadcast_to(owners, low.shape)), num_keys=2)
+    repeats = (jnp.diff(high) == 0) & (jnp.diff(low) == 0) & ((high | low)[:, 1:] != 0)
+    shared = jnp.zeros(len(flat), bool).at[owner[:, 1:]].max(repeats).at[owner[:, :-1]].max(repeats)
+    numbers = {call: n for n, call in enumerate(words)}
+    calls = {step: _call_of(sample.bits[0]) for step, sample in samples.items() if sample.bits}
+    return {step: shared[numbers[call]] for step, call in calls.items() if call in numbers}
+
+
+def _call_of(noise: Step) -> Step:
+    """The call of `jax.random` or of this library that a step of noise belongs to."""
+    outer = [step for step in noise.ancestors() if step.place.sampler or step.place.ours]
+    return outer[-1] if outer else noise
+
+
+def _counters(step: Step) -> Any:
+    """What a derivation adds to its key. `fold_in(key, i)` is `split(key, n)[i]`, for any `n`."""
+    (key, *data), shape = step.inputs, step.outputs[0].shape
+    spelt = tuple(map(_spelling, data))
+    if not data:
+        return spelt if key.shape else range(math.prod(shape))
+    counter = None if shape else constants.known_scalar(data[0])
+    return spelt if counter is None else range(int(counter), int(counter) + 1)
 
 
 def _parents(key: Value) -> list[Value]:
@@ -107,8 +173,18 @@ def _spelling(data: Value, depth: int = 6) -> Any:
 
 def _overlap(a: Lineage, b: Lineage) -> bool:
     """Whether they are the same keys, or one is some of the other."""
-    pairs = (pair for stages in zip(a, b, strict=False) for pair in zip(*stages, strict=False))
-    return len(a) == len(b) and all(x == y for x, y in pairs)
+    return len(a) == len(b) and all(map(_stages_overlap, a, b))
+
+
+def _stages_overlap(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    (whole, *pieces), (part, *further) = sorted([a, b], key=len)
+    if not (isinstance(whole, range) and isinstance(part, range)):
+        return all(x == y for x, y in zip(a, b, strict=False))
+    if not further:
+        fewer, more = sorted([whole, part], key=len)
+        return any(counter in more for counter in fewer)
+    holds = whole == part if pieces else all(counter in whole for counter in part)
+    return holds and pieces == further[: len(pieces)]
 
 
 def _repeats(key: Value) -> bool:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.checks import working_dtype
+from jax_relax._transforms.expectation.keys import key_words, shared_keys
 from jax_relax._transforms.expectation.reach import Reaches, loops_around
 from jax_relax._transforms.expectation.survey import Survey
 from jax_relax._transforms.expectation.terms import find_terms
@@ -20,26 +21,32 @@ from jax_relax._transforms.tracing import guards
 from jax_relax._transforms.tracing.interpreter import Interpreter, Notes, Scope
 
 
-def run_scored(survey: Survey, outputs: list[Value], keys: Array) -> dict[Value, Array]:
-    """The outputs for each key. The mean of the loss among them has an unbiased gradient."""
+def run_scored(
+    survey: Survey, outputs: list[Value], keys: Array
+) -> tuple[dict[Value, Array], dict[Step, Array]]:
+    """The outputs for each key, and whether each sample that is in doubt has shared its key.
+
+    The mean of the loss among the outputs has an unbiased gradient.
+    """
     program, losses = survey.analysis.program, survey.analysis.groups[0]
     # A callback is called once for each key, whatever its `vmap_method`. A run then cannot ask the
     # others for a term's baseline, and the loss stays whole.
     is_serial = any(step.has(Trait.CALLBACK) or step.eqn.effects for step in program.steps)
     scorer = _Scorer(survey, len(keys), may_split=not is_serial)
 
-    def call(key: Array) -> tuple[list[Array], Array]:
+    def call(key: Array) -> tuple[list[Array], Array, list[Array]]:
         scope = Scope()
         scope.write(program.main.inputs, [key] * len(program.main.inputs))
         scorer.run(program.main, scope)
+        words = [scope.notes.pop(number) for number in scorer.key_notes.values()]
         totals = [] if scorer.terms else [note.sum() for note in scope.notes.values()]
-        return scope.read(outputs), sum(totals, jnp.zeros((), scorer.dtype))
+        return scope.read(outputs), sum(totals, jnp.zeros((), scorer.dtype)), words
 
-    results, logs = lax.map(call, keys) if is_serial else jax.vmap(call)(keys)
+    results, logs, words = lax.map(call, keys) if is_serial else jax.vmap(call)(keys)
     arrays = dict(zip(outputs, results, strict=True))
     if survey.samples and not scorer.terms:
         arrays[losses[0]] = _scored(arrays[losses[0]], logs, len(keys), jnp.mean)
-    return arrays
+    return arrays, shared_keys(dict(zip(scorer.watched, words, strict=True)), survey.samples)
 
 
 @jax.custom_batching.custom_vmap
@@ -75,19 +82,22 @@ class _Scorer(Interpreter[Scope]):
         self.dtype = working_dtype(*(v.aval.dtype for v in parameters if v.is_inexact))
         self.reaches = Reaches(analysis.program.steps, self.samples, survey.known)
         self.terms = find_terms(analysis, self.reaches) if may_split and self.samples else {}
-        self.cancelled = survey.cancelled
+        self.cancelled, self.watched = survey.cancelled, survey.keys.in_doubt(self.samples)
+        self.key_notes = {step: ~n for n, step in enumerate(self.watched)}
         self.held = {step for sample in self.samples.values() for step in sample.inside}
         self._sums: dict[tuple[Any, ...], Any] = {}
         new = analysis.gradients.upstream(parameters)
         new -= analysis.gradients.upstream(analysis.groups[0])
         held = (step for step in self.held if not step.closed_by and step.parent not in self.held)
         super().__init__(
-            [*self.samples, *self.terms, *self.cancelled, *held],
+            [*self.samples, *self.terms, *self.cancelled, *self.watched, *held],
             parameters,
             guards.find_singular(new, analysis.varied),
         )
 
     def step(self, step: Step, scope: Scope) -> None:
+        if step in self.watched:
+            scope.notes[self.key_notes[step]] = key_words(scope.arrays[self.watched[step]])
         super().step(step, scope)
         if sample := self.samples.get(step):
             with jaxprs.context(step.eqn):
@@ -109,15 +119,17 @@ class _Scorer(Interpreter[Scope]):
         return args
 
     def blank_notes(self, branching: Step) -> Notes:
-        outside = len(loops_around(branching))
-        return {
-            step.number: jnp.zeros(
-                (*(loop.params["length"] for loop in loops_around(step)[outside:]), *sample.shape),
-                self.dtype,
-            )
-            for step, sample in self.samples.items()
-            if branching in step.ancestors()
-        }
+        def zeros(step: Step, shape: tuple[int, ...], dtype: Any) -> Array:
+            loops = loops_around(step)[len(loops_around(branching)) :]
+            return jnp.zeros((*(loop.params["length"] for loop in loops), *shape), dtype)
+
+        logs = ((s, each) for s, each in self.samples.items() if branching in s.ancestors())
+        keys = ((s, key) for s, key in self.watched.items() if branching in s.ancestors())
+        blanks = {step.number: zeros(step, sample.shape, self.dtype) for step, sample in logs}
+        for step, key in keys:
+            words = jax.eval_shape(key_words, key.aval)
+            blanks[self.key_notes[step]] = zeros(step, words.shape, words.dtype)
+        return blanks
 
     def blank_sums(self, loop: Step) -> Notes:
         if not any(loop in step.ancestors() for step in self.terms):

@@ -1,37 +1,52 @@
 """Sorts the jumps that depend on noise into those that get a score function and those refused."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_relax._core import recording
-from jax_relax._transforms.analysis import Analysis, Verdict
-from jax_relax._transforms.analysis.continuity import Continuity
-from jax_relax._transforms.analysis.dataflow import nearby
-from jax_relax._transforms.analysis.samples import SAMPLERS, Sample, is_sample, sample_at
+from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.samples import Sample, sample_at
 from jax_relax._transforms.analysis.selection import Selection
-from jax_relax._transforms.expectation.by_hand import straight_through_stops
+from jax_relax._transforms.expectation import by_hand
+from jax_relax._transforms.expectation.jumps import UNKNOWN, Fault, Jumps, is_threshold_in_disguise
 from jax_relax._transforms.expectation.keys import Keys
-from jax_relax._transforms.graph import jaxprs
-from jax_relax._transforms.graph.constants import known_scalar
-from jax_relax._transforms.graph.places import is_framework, is_installed
-from jax_relax._transforms.graph.program import Step, Value, closure
+from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
-from jax_relax._transforms.tracing.unfold import holds, unfold
 
-_SUPPORTED = "Draw it with jax.random.categorical, bernoulli or choice"
 _INSIDE = {
     Trait.WHILE: "it is inside a while_loop. Use jax.lax.scan, or a fori_loop with static bounds",
     Trait.SHARD_MAP: "it is inside a shard_map or pmap. Apply rx.expectation to what is mapped",
     Trait.CUSTOM_VMAP: "it is inside a custom_vmap. Draw it outside",
 }
+_HAS_A_RULE = "rx.straight_through or a custom rule gives it a second gradient. Use it without that"
+_REINFORCED = (
+    "fn multiplies its log-probability by a reward, as REINFORCE does, and that would count twice. "
+    "Return the plain reward or loss"
+)
+_MARKS = {
+    recording.SAMPLE: "hard sample",
+    recording.UNKNOWN_SAMPLE: "hard sample",
+    recording.HARD_STEP: "hard step",
+}
 
 
 class Refusal(NamedTuple):
-    """A step whose gradient cannot be estimated, and the inputs that would need it."""
+    """A fault, and the inputs whose gradient it would bias."""
 
-    message: str
+    fault: Fault
+    operation: str
     inputs: set[Value]
+
+    def check(self, differentiated: set[Value]) -> None:
+        """Raises if it matters for these inputs."""
+        place = self.fault.step.place
+        if self.inputs & differentiated and not self.fault.is_meant(differentiated):
+            raise ValueError(
+                f"expectation has no unbiased gradient for the {self.operation} at {place}: "
+                f"{self.fault.cause}.{place.quote}\n"
+                "If it needs no gradient, put jax.lax.stop_gradient around its operand. To accept "
+                f'its ordinary gradient, pass skip="{place}".'
+            )
 
 
 class Survey:
@@ -45,72 +60,57 @@ class Survey:
     """
 
     def __init__(self, analysis: Analysis, selection: Selection) -> None:
-        self.analysis, program = analysis, analysis.program
+        self.analysis, self.keys, program = analysis, Keys(analysis), analysis.program
         used = [step for step in program.steps if analysis.group_of(step.outputs)]
         self.known = {step: sample for step in used if (sample := sample_at(program, step))}
-        selection.check_against(program, (step for step in used if _may_jump(step)))
-        self.samples: dict[Step, Sample] = {}
-        self.refusals: list[Refusal] = []
-        self._gradients, keys = analysis.gradients, Keys(analysis)
-        handled = {step for step in used if selection.excluded_by(step)}
-        for step, sample in self.known.items():
-            if step not in handled and any(analysis.trains[v] for v in sample.parameters):
-                if cause := _unfit(step, sample) or keys.misuse(step, sample):
-                    self._refuse(step, sample.parameters, cause)
-                else:
-                    self.samples[step] = sample
-                handled.update(sample.inside)
-
-        self._by_hand = straight_through_stops(analysis) if used else {}
-        self.cancelled = {stop for step in self.samples for stop in self._by_hand.get(step, ())}
-        held = {value for each in self.samples.values() for s in each.inside for value in s.outputs}
+        selection.check_against(program, _nameable(program))
+        skipped = {step for step in used if selection.excluded_by(step)}
+        drawn = {
+            step: sample
+            for step, sample in self.known.items()
+            if step not in skipped and any(analysis.trains[v] for v in sample.parameters)
+        }
+        handled = skipped.union(*(sample.inside for sample in drawn.values()))
+        held = {value for each in drawn.values() for s in each.inside for value in s.outputs}
         edges = analysis.gradients.pairs
         self._gradients = analysis.gradients.without({edge for edge in edges if edge[1] in held})
         trained = self._gradients.downstream(analysis.inputs)
+
+        self.samples: dict[Step, Sample] = {}
+        self.refusals: list[Refusal] = []
+        twice = dict.fromkeys(by_hand.reinforced(analysis, drawn, trained), _REINFORCED)
+        twice |= dict.fromkeys(by_hand.given_a_rule(analysis, drawn, trained), _HAS_A_RULE)
+        for step, sample in drawn.items():
+            if cause := _unfit(step, sample) or twice.get(step) or self.keys.misuse(step, sample):
+                self.refusals.append(self.refusal(Fault(step, cause), sample.parameters))
+            else:
+                self.samples[step] = sample
+
+        stops = by_hand.straight_through_stops(analysis) if used else {}
+        self.cancelled = {stop for step in self.samples for stop in stops.get(step, ())}
+        outcomes = (sample.outcome for sample in self.samples.values())
+        jumps = Jumps(analysis, program.main.inputs, trained, outcomes)
+
+        def faults(step: Step) -> Iterator[Fault]:
+            if step in stops and not step.place.ours and not jumps.noisy.isdisjoint(step.inputs):
+                yield Fault(step, UNKNOWN)
+            yield from jumps.at(step)
+
         for step in used:
             operands = [value for value in step.inputs if value in trained]
             if operands and step not in handled:
-                for culprit, cause in self._faults(step, operands):
-                    if not selection.excluded_by(culprit):
-                        self._refuse(culprit, operands, cause)
-                        break
+                found = (each for each in faults(step) if not selection.excluded_by(each.step))
+                if fault := next(found, None):
+                    self.refusals.append(self.refusal(fault, operands))
 
-    @functools.cached_property
-    def _noisy(self) -> set[Value]:
-        program = self.analysis.program
-        drawn = (value for step in program.steps if step.has(Trait.NOISE) for value in step.outputs)
-        return self.analysis.influence.downstream([*program.main.inputs, *drawn])
+        self.refusals.sort(key=lambda refusal: refusal.fault.step.number)
 
-    def _faults(self, step: Step, operands: list[Value]) -> Iterator[tuple[Step, str]]:
-        """The steps at or inside this one that would leave a bias, and why."""
-        if recording.UNKNOWN_SAMPLE in step.scopes:
-            yield step, "its probabilities are not known. Pass hard=False, or use rx.one_hot"
-        elif step.has(Trait.UNKNOWN) and holds(step, Trait.NOISE) and not step.place.ours:
-            yield step, "it is inside an operation that could not be examined. Draw it outside"
-        elif self._noisy.isdisjoint(step.inputs):
-            return
-        elif step.has(Trait.CUSTOM_RULE):
-            if self.analysis.unstopped.downstream(step.outputs) & set(self.analysis.groups[0]):
-                for inner in _hidden_jumps(step, operands):
-                    yield (
-                        inner,
-                        "it jumps, and the derivative rule around it cannot know by how much",
-                    )
-        elif _jumps(self.analysis, step) or (step in self._by_hand and not step.place.ours):
-            yield step, f"it depends on noise, and its probabilities are not known. {_SUPPORTED}"
-
-    def _refuse(self, step: Step, operands: list[Value], cause: str) -> None:
-        place = step.place
-        is_ours = {recording.SAMPLE, recording.UNKNOWN_SAMPLE} & set(step.scopes)
-        operation = "hard sample" if is_ours else self.analysis.describe(step).operation
-        message = (
-            f"expectation has no unbiased gradient for the {operation} at {place}: "
-            f"{cause}.{place.quote}\n"
-            "If it needs no gradient, put jax.lax.stop_gradient around its operand. To accept "
-            f'its ordinary gradient, pass skip="{place}".'
-        )
+    def refusal(self, fault: Fault, operands: list[Value]) -> Refusal:
+        """For the inputs that these operands pass their gradient to."""
+        marks = [_MARKS[scope] for scope in fault.step.scopes if scope in _MARKS]
+        operation = marks[0] if marks else self.analysis.describe(fault.step).operation
         losers = self._gradients.upstream(operands).intersection(self.analysis.inputs)
-        self.refusals.append(Refusal(message, losers))
+        return Refusal(fault, operation, losers)
 
 
 def _unfit(step: Step, sample: Sample) -> str | None:
@@ -122,72 +122,14 @@ def _unfit(step: Step, sample: Sample) -> str | None:
     return None
 
 
-def _may_jump(step: Step) -> bool:
-    """Whether `skip` may name it, though `relax` would not."""
-    is_marked = not {recording.SAMPLE, recording.UNKNOWN_SAMPLE}.isdisjoint(step.scopes)
-    return is_marked or step.has(Trait.WRAPS, Trait.CUSTOM_RULE, Trait.UNKNOWN, Trait.NOISE)
-
-
-def _jumps(analysis: Analysis, step: Step) -> bool:
-    """Whether the loss may jump with it. Continuity has to be shown."""
-    if step.place.ours or not (step.has(Trait.WRAPS) or analysis.is_discrete(step)):
-        return False
-    results = step.outputs if step.has(Trait.WRAPS) else analysis.results(step)
-    if not analysis.group_of(results):
-        return False
-    if step.place.sampler:
-        return step.place.sampler in SAMPLERS
-    is_equality = step.has(Trait.EQUALITY) and not analysis.describe(step).scores
-    if is_equality and _is_harmless(analysis, step):
-        return False
-    if analysis.unstopped.downstream(results).isdisjoint(analysis.groups[0]):
-        return analysis.describe(step).is_choice and is_sample(step)
-    if step.has(Trait.WRAPS):
-        return True
-    verdict = analysis.verdict(step)
-    return verdict is not Verdict.CONTINUOUS or analysis.continuity(step) is Continuity.LIKELY
-
-
-def _is_harmless(analysis: Analysis, equality: Step) -> bool:
-    """Two floats are equal only by accident, unless something has clipped or selected one.
-
-    Even then `p * where(p != 0, x, 0)` does not jump.
-    """
-    (x, other), users = equality.inputs, analysis.program.users
-    earlier = nearby([x, other], lambda step: not step.has(Trait.LINK, Trait.STOP_GRADIENT))
-    if not any(v.defined.made_by(Trait.CLIP, Trait.SELECT, Trait.EXTREME) for v in earlier):
-        return True
-
-    def later(value: Value) -> list[Value]:
-        steps = (u for u in users[value] if not (u.has(Trait.PRODUCT, Trait.DOT) and x in u.inputs))
-        return [output for step in steps for output in step.outputs]
-
-    changed = closure(equality.outputs, later, limit=8)
-    is_local = all(v.made_by(Trait.SELECT, Trait.CAST) and users[v] for v in changed[1:])
-    return x.equals(other) or (known_scalar(other) == 0 and is_local and len(changed) < 8)
-
-
-def _hidden_jumps(rule: Step, operands: list[Value]) -> Iterator[Step]:
-    """Those in the function behind a derivative rule, unless that rule is taken on trust.
-
-    JAX's rules are true derivatives. So is a package's, as for a projection, if the function has a
-    slope of its own in each operand; one that has none is being lent a surrogate's.
-    """
-    file = jaxprs.file_of(rule.params["jaxpr"])
-    if is_framework(file) and not rule.place.ours:
-        return
-    body = unfold(rule.params["jaxpr"])
-    pairs = zip(body.main.inputs, rule.inputs, strict=True)
-    inputs = [inner for inner, outer in pairs if outer in operands]
-    analysis = Analysis(body, inputs, [body.main.outputs])
-    has_slope = analysis.gradients.upstream(body.main.outputs).issuperset(inputs)
-    if has_slope and is_installed(file) and not rule.place.ours:
-        return
-    for step in body.steps:
-        if trained := [value for value in step.inputs if analysis.trains[value]]:
-            if step.has(Trait.CUSTOM_RULE):
-                yield from _hidden_jumps(step, trained)
-            elif rule.place.ours and not step.place.file:
-                continue  # Of this library's rules, only the user's code inside them is in doubt.
-            elif recording.SAMPLE in step.scopes or _jumps(analysis, step):
-                yield step
+def _nameable(program: Program) -> Iterator[Step]:
+    """Those that `skip` may name, though `relax` would not."""
+    traits = Trait.WRAPS, Trait.CUSTOM_RULE, Trait.UNKNOWN, Trait.NOISE
+    for step in program.steps:
+        is_marked = not _MARKS.keys().isdisjoint(step.scopes)
+        if is_marked or step.has(*traits) or is_threshold_in_disguise(program, step):
+            yield step
+        if step.has(Trait.CUSTOM_RULE):
+            inside = step.body().steps
+            yield from (each for each in inside if each.rule.discrete and not each.place.ours)
+            yield from _nameable(step.body())

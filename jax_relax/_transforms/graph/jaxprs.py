@@ -81,6 +81,15 @@ def signature(eqn: Eqn) -> Hashable:
     return eqn.primitive, *sorted(eqn.params.items())
 
 
+def rows_taken(eqn: Eqn, position: int) -> slice | None:
+    """The rows of its operand that an output of a static slice, or of an unpacking, holds."""
+    name, params = read(eqn)
+    if name == "slice":
+        stride = params["strides"] and params["strides"][0]
+        return slice(params["start_indices"][0], params["limit_indices"][0], stride)
+    return slice(position, position + 1) if name == "unstack" and not params["axis"] else None
+
+
 def file_of(jaxpr: Any) -> str:
     """Where the function that was traced is defined."""
     return jaxpr.debug_info.func_filename or ""

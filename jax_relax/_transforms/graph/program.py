@@ -131,7 +131,11 @@ class Step:
 
     @functools.cached_property
     def place(self) -> Place:
-        return Place.of(self.traceback)
+        place = Place.of(self.traceback)
+        if place.file or not self.parent:
+            return place
+        # In `lax.cond(flag, jax.random.categorical, ...)`, no line of the user's is in the branch.
+        return dataclasses.replace(place, file=self.parent.place.file, line=self.parent.place.line)
 
     @property
     def helpers(self) -> set[str | None]:

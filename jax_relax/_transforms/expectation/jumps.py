@@ -1,0 +1,176 @@
+"""Finds the steps that jump with both noise and a differentiated input."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_relax._core import recording
+from jax_relax._transforms.analysis import Analysis, Verdict
+from jax_relax._transforms.analysis.continuity import Continuity
+from jax_relax._transforms.analysis.samples import SAMPLERS, is_sample
+from jax_relax._transforms.expectation.harmless import is_harmless
+from jax_relax._transforms.expectation.stopped import steers
+from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.places import is_framework, is_installed
+from jax_relax._transforms.graph.program import Program, Step, Value
+from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.primitives.table import RULES
+from jax_relax._transforms.straight_through import STRAIGHT_THROUGH
+from jax_relax._transforms.tracing.unfold import holds, unfold
+
+UNKNOWN = (
+    "it depends on noise, and its probabilities are not known. "
+    "Draw it with jax.random.categorical, bernoulli or choice"
+)
+_UNKNOWN_SAMPLE = "its probabilities are not known. Pass hard=False, or use rx.one_hot or rx.gather"
+_HARD = (
+    "it depends on noise, and has only a surrogate's gradient. Pass hard=False, or let it draw the "
+    "noise itself, with method='categorical' and a key. For sorted values, use jnp.sort"
+)
+_STOPPED = "it depends on noise, and the stop_gradient after it hides how its probabilities change"
+_BEHIND_A_RULE = "it jumps, and the derivative rule around it cannot know by how much"
+_UNEXAMINED = "it is inside an operation that could not be examined. Draw it outside"
+
+_RULE_SCOPES = {recording.FORWARD, STRAIGHT_THROUGH}
+# Rules of optax and distrax that are true derivatives, though their insides do not show it.
+_TRUE_RULES = {"_projection_unit_simplex", "_von_mises_sample", "_von_mises_cdf", "power_no_nan"}
+# The files of JAX that wrap someone else's function in a rule, as `jax.custom_gradient` does.
+_WRAPPERS = {"custom_derivatives.py", "hijax.py", "tree_util.py"}
+
+
+class Fault(NamedTuple):
+    """A step that would leave a bias, unless it `is_meant` when some inputs are differentiated."""
+
+    step: Step
+    cause: str
+    is_meant: Callable[[set[Value]], bool] = lambda differentiated: False
+
+
+def see_through_stops(program: Program, *, everywhere: bool = False) -> None:
+    """Reads as a copy each `stop_gradient` that is there only because a rule gives the gradient."""
+    for step in program.steps:
+        if step.has(Trait.STOP_GRADIENT) and (everywhere or _RULE_SCOPES.intersection(step.scopes)):
+            step.rule = RULES["copy"]
+
+
+def is_users_rule(step: Step) -> bool:
+    """Whether it is a derivative rule that neither JAX nor this library vouches for."""
+    if not step.has(Trait.CUSTOM_RULE):
+        return False
+    if step.place.ours:
+        return jaxprs.scopes_of(step.eqn)[-1:] == [recording.FORWARD]
+    file, name = jaxprs.file_of(step.params["jaxpr"]), step.params["jaxpr"].debug_info.func_name
+    if is_framework(file):
+        return Path(file).name in _WRAPPERS
+    return not (is_installed(file) and name in _TRUE_RULES)
+
+
+def is_threshold_in_disguise(program: Program, step: Step) -> bool:
+    """`x / abs(x)`, or `isnan(sqrt(x))` where the root serves nothing but that test."""
+    if step.place.sampler or step.place.is_special:
+        return False
+    if step.has(Trait.QUOTIENT):
+        pairs = ((a.source, b) for a, b in (step.inputs, step.inputs[::-1]) if a.source)
+        return any(a.has(Trait.ABS) and a.inputs[0].equals(b) for a, b in pairs)
+    if not step.has(Trait.CHECK, Trait.EQUALITY) or len(set(step.inputs)) > 1:
+        return False
+    x = step.inputs[0]
+    return bool(x.made_by(Trait.SINGULAR)) and set(program.users[x]) == {step}
+
+
+class Jumps:
+    """Those of one program.
+
+    Args:
+        analysis: The program's, with the loss as its first group.
+        noisy: Its inputs that depend on noise.
+        trained: The values that pass a gradient to a differentiated input.
+        scored: The outcomes of the samples that get a score function.
+    """
+
+    def __init__(
+        self, analysis: Analysis, noisy: list[Value], trained: set[Value], scored: Iterable[Value]
+    ) -> None:
+        self.analysis, self.trained, steps = analysis, trained, analysis.program.steps
+        drawn = (value for step in steps if step.has(Trait.NOISE) for value in step.outputs)
+        self.noisy = analysis.influence.downstream([*noisy, *drawn])
+        self.scored = analysis.influence.downstream(scored)
+        self.stops = [s for s in steps if s.has(Trait.STOP_GRADIENT) and not s.place.ours]
+        edges = analysis.influence.without({(s.inputs[0], s.outputs[0]) for s in self.stops})
+        self.unstopped = edges.upstream(analysis.groups[0])
+
+    def at(self, step: Step) -> Iterator[Fault]:
+        """The faults at or inside a step that the loss depends on."""
+        # One of this library's marks is a copy, in a call that is given all that decides the step.
+        is_mark = not {recording.HARD_STEP, recording.UNKNOWN_SAMPLE}.isdisjoint(step.scopes)
+        deciding = step.parent.inputs if is_mark and step.parent else step.inputs
+        if recording.UNKNOWN_SAMPLE in step.scopes:
+            yield Fault(step, _UNKNOWN_SAMPLE)
+        elif step.has(Trait.UNKNOWN) and holds(step, Trait.NOISE) and not step.place.ours:
+            yield Fault(step, _UNEXAMINED)
+        elif is_mark and not self.noisy.isdisjoint(deciding):
+            yield from self._unless_stopped(step, step.outputs, [Fault(step, _HARD)])
+        elif step.has(Trait.CUSTOM_RULE):
+            yield from self._unless_stopped(step, step.outputs, self._behind_rule(step))
+        elif step.place.ours or self.noisy.isdisjoint(deciding):
+            return
+        elif is_threshold_in_disguise(self.analysis.program, step):
+            yield from self._unless_stopped(step, step.outputs, [Fault(step, UNKNOWN)])
+        elif step.has(Trait.WRAPS) or self.analysis.is_discrete(step):
+            results = step.outputs if step.has(Trait.WRAPS) else self.analysis.results(step)
+            if self.analysis.group_of(results) and self._jumps(step, results):
+                yield from self._unless_stopped(step, results, [Fault(step, UNKNOWN)])
+
+    def _jumps(self, step: Step, results: list[Value]) -> bool:
+        """Continuity has to be shown."""
+        if step.place.sampler:
+            return step.place.sampler in SAMPLERS
+        if step.has(Trait.WRAPS):
+            return True
+        if is_harmless(self.analysis, step):
+            return False
+        analysis = self._up_to_stops if self.unstopped.isdisjoint(results) else self.analysis
+        verdict = analysis.verdict(step)
+        return verdict is not Verdict.CONTINUOUS or analysis.continuity(step) is Continuity.LIKELY
+
+    @functools.cached_property
+    def _up_to_stops(self) -> Analysis:
+        stopped = [stop.inputs[0] for stop in self.stops if self.analysis.group_of(stop.outputs)]
+        return Analysis(self.analysis.program, self.analysis.inputs, [stopped])
+
+    def _unless_stopped(
+        self, step: Step, results: list[Value], faults: Iterable[Fault]
+    ) -> Iterable[Fault]:
+        """Behind a `stop_gradient` a jump may be meant as a constant. A sample never is."""
+        is_choice = self.analysis.is_discrete(step) and self.analysis.describe(step).is_choice
+        if not self.unstopped.isdisjoint(results) or (is_choice and is_sample(step)):
+            return faults
+
+        def is_meant(differentiated: set[Value]) -> bool:
+            trained = self.trained & self.analysis.gradients.downstream(differentiated)
+            return steers(self.analysis, step, results, trained, self.scored)
+
+        return (Fault(fault.step, _STOPPED, is_meant) for fault in faults)
+
+    def _behind_rule(self, rule: Step) -> Iterator[Fault]:
+        """Of this library's own rules, only the user's code inside them is in doubt."""
+        is_users = is_users_rule(rule)
+        if not (is_users or rule.place.ours) or self.noisy.isdisjoint(rule.inputs):
+            return
+        body = unfold(rule.params["jaxpr"])
+        see_through_stops(body, everywhere=is_users)
+        outer = dict(zip(body.main.inputs, rule.inputs, strict=True))
+        inputs = [value for value in outer if outer[value] in self.trained]
+        analysis = Analysis(body, inputs, [body.main.outputs])
+        noisy = [value for value in outer if outer[value] in self.noisy]
+        jumps = Jumps(analysis, noisy, analysis.gradients.downstream(inputs), ())
+        for step in body.steps:
+            if jumps.trained.isdisjoint(step.inputs) or not analysis.group_of(step.outputs):
+                continue
+            if recording.SAMPLE in step.scopes:
+                yield Fault(step, _BEHIND_A_RULE)
+            elif step.place.file or not rule.place.ours:
+                for fault in jumps.at(step):
+                    if not fault.is_meant(set(inputs)):
+                        yield Fault(fault.step, _BEHIND_A_RULE)
