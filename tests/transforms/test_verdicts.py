@@ -111,6 +111,7 @@ CONTINUOUS = {
     "a codebook's two losses": lambda x, u: (
         lambda q: jnp.sum((sg(x) - q) ** 2) + jnp.linalg.norm(x - sg(q), axis=-1)
     )(u[distances(x, u).argmin(-1)]),
+    "the nearest level": lambda x, u: (x - T[abs(x[..., None] - T).argmin(-1)]) ** 2,
     "k-means": lambda x, u: jnp.mean((u[distances(x, u).argmin(-1)] - x) ** 2),
     "elu by hand": lambda x, u: jnp.where(x > 0, x, u * jnp.expm1(jnp.where(x > 0, 0, x))),
     "a series": sinc,

@@ -71,7 +71,8 @@ def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
         a, b = value.source, score.source
         if a is None or b is None or value not in later:
             return False
-        if _is_square(a) and _is_square(b):
+        # Scores that are magnitudes have the order of their squares.
+        if all(_is_square(each) or (each.has(Trait.ABS) and score in ordered) for each in (a, b)):
             return repeats(a.inputs[0], b.inputs[0], axis, any_sign=True)
         if a.rule is not b.rule:
             return False
@@ -85,9 +86,9 @@ def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
         pairings, is_even = (zip(each, b.inputs, strict=True) for each in orders), a.has(Trait.ABS)
         return any(all(repeats(x, y, axis, is_even) for x, y in pairs) for pairs in pairings)
 
-    later = closure([row], program.after, limit=16)
+    later, ordered = closure([row], program.after, limit=16), _in_order(pick)
     for value in later:
-        if value.source and any(repeats(value, score, pick.axis) for score in _in_order(pick)):
+        if value.source and any(repeats(value, score, pick.axis) for score in ordered):
             yield from ((operand, value) for operand in value.source.inputs if operand in later)
 
 
