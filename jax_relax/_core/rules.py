@@ -41,7 +41,7 @@ def protected(function: Callable[..., Any]) -> Callable[..., Any]:
     return recomputed(recomputed(function))
 
 
-def with_tangent(value: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Any]:
+def with_tangent(value: Callable[..., Any], tangent: Callable[..., Any]) -> Callable[..., Any]:
     """Gives `value(*args)` the derivative `tangent(output, args, arg_tangents)`.
 
     The backward pass keeps only those of `output` and `args` that `tangent` reads.

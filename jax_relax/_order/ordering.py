@@ -15,7 +15,7 @@ from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Auto, for_order
 from jax_relax._methods.protocol import Method, traits_of
-from jax_relax._order.laplace import Points
+from jax_relax._order.points import Points
 from jax_relax._selection import hooks
 from jax_relax._selection.choice import Outcome
 from jax_relax._selection.options import Options
@@ -79,7 +79,7 @@ class Ordering:
         x, residues = (x, None) if extra is None else _with_residues(x, sign * extra)
         if order is None:
             keys = [_sort_key(part, keep) for part in (x, residues) if part is not None]
-            ids = jnp.broadcast_to(class_ids(x), x.shape)
+            ids = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
             order = lax.sort((*keys, ids), num_keys=len(keys), is_stable=True)[-1]
 
         end = jnp.finfo(x.dtype).max
@@ -88,9 +88,8 @@ class Ordering:
         points = points_at(items, order)
         if is_auto:
             rule = functools.partial(for_order, hold_pairs=hold_pairs)
-            temperature *= options.fitted(
-                rule, 2 * points.steps, 2 * sign * points.positions, count
-            )
+            steps = points.distance_from(points.previous)
+            temperature *= options.fitted(rule, 2 * steps, 2 * sign * points.positions, count)
             items, points = (each._replace(rate=2 / temperature) for each in (items, points))
         return cls(method._after_noise(), items, points, order, count, temperature, options)
 
@@ -99,14 +98,18 @@ class Ordering:
         """0 to `N - 1`, broadcastable to the items."""
         return class_ids(self.order)
 
-    def slot_of_items(self) -> Array:
-        """The inverse of `order`."""
+    def by_item(self, by_slot: Array) -> Array:
+        """An array `[..., N]` that is in the order of the slots, in the order of the items."""
 
-        def inverse(order: Array) -> Array:
-            return jnp.zeros_like(order).at[order].set(class_ids(order), unique_indices=True)
+        def put(x: Array, order: Array) -> Array:
+            return jnp.zeros_like(x).at[order].set(x, unique_indices=True, mode="promise_in_bounds")
 
         # `jnp.put_along_axis` cannot be exported with a symbolic batch.
-        return jnp.vectorize(inverse, signature="(n)->(n)")(self.order)
+        return jnp.vectorize(put, signature="(n),(n)->(n)")(by_slot, self.order)
+
+    def slot_of_items(self) -> Array:
+        """The inverse of `order`."""
+        return self.by_item(self.slots)
 
     def outcome(self, slots: Array) -> Outcome:
         """The item in each of these slots, with a last axis of size 1 as in a choice."""
@@ -123,8 +126,7 @@ def at(x: Array, index: Array) -> Array:
 
 def points_at(points: Points, items: Array) -> Points:
     """The points of these items."""
-    positions, residues, rate = points
-    return Points(at(positions, items), None if residues is None else at(residues, items), rate)
+    return points.map(lambda x: at(x, items))
 
 
 def items_last(x: Array, options: Options) -> tuple[Array, Options]:

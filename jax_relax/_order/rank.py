@@ -12,8 +12,9 @@ from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
-from jax_relax._order.laplace import Points, sums_on_each_side
-from jax_relax._order.ordering import Ordering, at, items_back, items_last
+from jax_relax._order.laplace import sums_on_each_side
+from jax_relax._order.ordering import Ordering, items_back, items_last
+from jax_relax._order.points import Points
 from jax_relax._selection.options import Options, logits_spec
 
 
@@ -81,9 +82,7 @@ def _rank(scores: Array, options: Options, *, descending: bool) -> Array:
     else:
         rule = rules.register(_soft_ranks, forward_mode=options.forward_mode)
     by_slot = rule(ordering.points, ordering.count)
-    return items_back(at(by_slot, ordering.slot_of_items()), options.axes).astype(
-        working_dtype(scores.dtype)
-    )
+    return items_back(ordering.by_item(by_slot), options.axes).astype(working_dtype(scores.dtype))
 
 
 def _hard_ranks(points: Points, count: Array) -> Array:

@@ -1,5 +1,6 @@
 """Products with the SoftSort matrix under softmax, which never form it."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -7,8 +8,9 @@ from jax import Array, lax
 
 from jax_relax._core import rules
 from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
-from jax_relax._order.laplace import REACH, Points, known_length, sums_on_each_side
+from jax_relax._order.laplace import sums_on_each_side
 from jax_relax._order.ordering import Ordering
+from jax_relax._order.points import REACH, Points
 from jax_relax._selection.choice import Outcome
 from jax_relax._selection.tables import read_rows
 
@@ -16,14 +18,14 @@ from jax_relax._selection.tables import read_rows
 Centre = Callable[[Points, Array, Array], Array]
 
 
-def row_centre(points: Points, values: Array, live: Array) -> Array:
+def _row_centre(points: Points, values: Array, live: Array) -> Array:
     """The number nearest to 0 in the range of a row's values. Subtracting it enlarges none."""
     lowest = jnp.where(live, values, jnp.inf).min(axis=-2, keepdims=True)
     highest = jnp.where(live, values, -jnp.inf).max(axis=-2, keepdims=True)
     return _nearest_to_zero(lowest, highest)
 
 
-def cluster_centre(points: Points, values: Array, live: Array) -> Array:
+def _cluster_centre(points: Points, values: Array, live: Array) -> Array:
     """The same for each run of items within reach of each other, when the values are the scores."""
     positions, starts = points.positions, points.gaps >= REACH
     firsts = jnp.where(starts, positions, positions[..., :1])
@@ -34,7 +36,15 @@ def cluster_centre(points: Points, values: Array, live: Array) -> Array:
     return jnp.sign(values) * jnp.abs(_nearest_to_zero(2 * first, 2 * last))[..., None]
 
 
-def read_sorted(table: Array, ordering: Ordering, centre: Centre = row_centre) -> Array:
+def soft_sorted(x: Array, ordering: Ordering) -> Array:
+    """The soft sort of the scores `[..., N]` themselves, given in their hard order."""
+    centre = _cluster_centre if ordering.items.residues is None else _row_centre
+    soft = functools.partial(_soft, centre=centre)
+    rule = rules.register(soft, forward_mode=ordering.options.forward_mode)
+    return rule(x[..., None], ordering.points, ordering.outcome(ordering.slots))[..., 0]
+
+
+def read_sorted(table: Array, ordering: Ordering) -> Array:
     """A table `[*batch, N, F]` in the order of each query, as `[*batch, *queries, N, F]`."""
     if jnp.iscomplexobj(table):
         return lax.complex(*(read_sorted(part, ordering) for part in (table.real, table.imag)))
@@ -44,21 +54,22 @@ def read_sorted(table: Array, ordering: Ordering, centre: Centre = row_centre) -
     if hard and not is_inexact(table):
         return read_rows(table, index)
 
-    def soft(taken: Array, points: Points, outcome: Outcome) -> Array:
-        return outcome.poison(_means(points, taken, ~outcome.exhausted, centre))
-
     def surrogate(taken: Array, points: Points, outcome: Outcome) -> Array:
         values = rules.skip_cotangent(taken, forward_mode=forward_mode)
         return taken + (
-            soft(values, points, outcome) - soft(values, lax.stop_gradient(points), outcome)
+            _soft(values, points, outcome) - _soft(values, lax.stop_gradient(points), outcome)
         )
 
     if hard:
         rule = rules.register_hard(_settled, surrogate, forward_mode=forward_mode)
     else:
-        rule = rules.register(soft, forward_mode=forward_mode)
+        rule = rules.register(_soft, forward_mode=forward_mode)
     taken = read_rows(table.astype(working_dtype(table.dtype, points.rate.dtype)), index)
     return rule(taken, points, outcome).astype(result_dtype(table))
+
+
+def _soft(taken: Array, points: Points, outcome: Outcome, centre: Centre = _row_centre) -> Array:
+    return outcome.poison(_means(points, taken, ~outcome.exhausted, centre))
 
 
 def _settled(taken: Array, points: Points, outcome: Outcome) -> Array:
@@ -69,12 +80,13 @@ def _means(points: Points, values: Array, live: Array, centre: Centre) -> Array:
     # A mean's gradient is a difference of two sums, which would lose what the values share.
     origin = centre(*lax.stop_gradient((points, values)), live).astype(values.dtype)
     # A power of 2, so that the sum of the largest floats stays finite.
-    scale = 2.0 ** known_length(points).bit_length()
+    scale = 2.0 ** points.known_length().bit_length()
     mass = jnp.broadcast_to(live, (*values.shape[:-1], 1)).astype(values.dtype)
-    terms = jnp.concatenate([mass, jnp.where(live, values - origin, 0) / scale], axis=-1)
-    before, after = sums_on_each_side(points, jnp.moveaxis(terms, -1, 0))
-    totals = terms + jnp.moveaxis(before + after, 0, -1)
-    means = totals[..., 1:] / jnp.where(live, totals[..., :1], 1)
+    parts = mass, jnp.where(live, values - origin, 0) / scale
+    terms = jnp.concatenate([jnp.moveaxis(x, -1, 0) for x in parts])
+    before, after = sums_on_each_side(points, terms)
+    totals = terms + (before + after)
+    means = jnp.moveaxis(totals[1:], 0, -1) / jnp.where(live, totals[0, ..., None], 1)
     return jnp.where(live, origin + scale * means, 0)
 
 

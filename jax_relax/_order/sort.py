@@ -15,7 +15,7 @@ from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._order.matrix_rows import choices, read_slots
 from jax_relax._order.ordering import Ordering, at, check_orders, items_back, items_last
-from jax_relax._order.running_means import cluster_centre, read_sorted, row_centre
+from jax_relax._order.running_means import read_sorted, soft_sorted
 from jax_relax._selection.gather import check_batch
 from jax_relax._selection.options import Options, logits_spec
 from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
@@ -195,24 +195,21 @@ def sorted_values(x: Array, ordering: Ordering, slots: Array | None = None) -> A
 
 def _soft_values(x: Array, ordering: Ordering, slots: Array | None) -> Array:
     def is_remote(x: Array) -> Array:
+        # Only a tie is in reach of such an entry, and a product with it may not be finite. It is
+        # put back afterwards.
         return jnp.abs(x) * 2.0**-70 > ordering.temperature
 
-    # Only a tie is in reach of such an entry, and a product with it may not be finite. It is put
-    # back afterwards.
-    finite = jnp.where(is_remote(x), 0, x)
-    outcome = ordering.outcome(ordering.slots if slots is None else slots)
-    if ordering.options.traits.fixed_alpha == 1:
-        centre = cluster_centre if ordering.items.residues is None else row_centre
-        result = read_sorted(finite[..., None], ordering, centre)[..., 0]
-        result = result if slots is None else at(result, slots)
-    else:
-        result = read_slots(
-            finite, ordering, ordering.slots if slots is None else slots, x.ndim - 1
-        )
+    is_softmax = ordering.options.traits.fixed_alpha == 1
+    read = ordering.slots if is_softmax or slots is None else slots
+    outcome = ordering.outcome(read)
     exact = at(x, outcome.chosen[..., 0])
-    return jnp.where(
-        is_remote(exact) & ~(outcome.exhausted | outcome.invalid)[..., 0], exact, result
-    )
+    is_dead = (outcome.exhausted | outcome.invalid)[..., 0]
+    if is_softmax:
+        result = soft_sorted(jnp.where(is_remote(exact) | is_dead, 0, exact), ordering)
+    else:
+        result = read_slots(jnp.where(is_remote(x), 0, x), ordering, read, x.ndim - 1)
+    result = jnp.where(is_remote(exact) & ~is_dead, exact, result)
+    return at(result, slots) if is_softmax and slots is not None else result
 
 
 def read_in_order(values: PyTree, ordering: Ordering, batch_dims: int) -> PyTree:

@@ -29,11 +29,9 @@ def fixed_alpha(method: Method) -> float | None:
 
 def lacking_in_method(method: Method, forward_mode: bool) -> dict[str, bool]:
     """For `refuse`."""
-    traits = traits_of(method)
-    if traits.alpha is not None and traits.fixed_alpha not in (1, 1.5, 2):
+    name = f"the method {type(method).__name__}, only 'sparsemax' and 'entmax15'"
+    if isinstance(method, Entmax):
         name = "an alpha that is traced, an array, or other than 1.5 and 2"
-    else:
-        name = f"the method {type(method).__name__}, only 'sparsemax' and 'entmax15'"
     return {name: fixed_alpha(method) is None, "forward_mode=True": forward_mode}
 
 
