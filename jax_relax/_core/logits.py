@@ -31,6 +31,7 @@ class Logits:
         temperature: In the working dtype, with size 1 on the class axis.
         axis: The class axis, counted from the end.
         k: How many classes are selected.
+        known_pivot: The k-th largest logit, if it is at hand. XLA would not share a second search.
     """
 
     values: Array
@@ -38,6 +39,7 @@ class Logits:
     temperature: Array
     axis: int = dataclasses.field(default=-1, metadata={"static": True})
     k: int = dataclasses.field(default=1, metadata={"static": True})
+    known_pivot: Array | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -47,6 +49,10 @@ class Logits:
     @property
     def num_classes(self) -> int:
         return self.values.shape[self.axis]
+
+    @property
+    def is_whole(self) -> bool:
+        return platforms.is_whole(self.fixed, self.axis)
 
     @property
     def is_fusable(self) -> bool:
@@ -65,7 +71,7 @@ class Logits:
 
     def with_values(self, values: Array) -> Self:
         """The same rows with other values, which are masked already."""
-        return dataclasses.replace(self, values=values, keep=None)
+        return dataclasses.replace(self, values=values, keep=None, known_pivot=None)
 
     def unshared(self) -> Self:
         """The same logits, for a pass that is to share no work with the one before."""
@@ -89,6 +95,8 @@ class Logits:
 
     def pivot(self) -> Array:
         """The usual pivot: the k-th largest logit."""
+        if self.known_pivot is not None:
+            return self.known_pivot
         return kth_largest(self.fixed, self.k, self.axis)
 
     def scores(self, pivot: Array) -> Array:

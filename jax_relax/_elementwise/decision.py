@@ -11,8 +11,8 @@ from jax_relax._core import recording, rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import is_positive, working_dtype
 from jax_relax._core.logits import nan_where
-from jax_relax._elementwise.curves import CURVES, SIGMOID, Curve
 from jax_relax._elementwise.fitting import fit_to_array
+from jax_relax._methods.curves import CURVES, SIGMOID, Curve
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.options import Options
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.checks import concrete
 from jax_relax._core.maps import Map
-from jax_relax._methods.entmax_maps import Entmax15Map, EntmaxMap
+from jax_relax._methods.entmax_maps import AnyEntmaxMap, Entmax15Map, EntmaxMap
 from jax_relax._methods.protocol import Mapped, Method, Traits
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
@@ -50,15 +50,24 @@ class Entmax(Mapped):
                 f"alpha must be finite and at least 1, got {self.alpha}. "
                 "Use 1 for softmax, 2 for sparsemax, or a value between."
             )
-        if isinstance(self.alpha, int | float):
-            return {1: Softmax(), 1.5: _Entmax15(), 2: Sparsemax()}.get(self.alpha, self)
-        return self
+        if not isinstance(self.alpha, int | float) or self.alpha > 2:
+            return self
+        closed_forms = {1: Softmax(), 1.5: _Entmax15(), 2: Sparsemax()}
+        return closed_forms.get(self.alpha, _EntmaxBelow2(self.alpha))
 
     def is_valid(self) -> Array:
         return jnp.greater_equal(self.alpha, 1) & jnp.isfinite(self.alpha)
 
     def _traits(self) -> Traits:
         return Traits(alpha=self.alpha)
+
+    def _map(self, key: Array | None, index: Array | None) -> Map:
+        return AnyEntmaxMap(self.alpha)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EntmaxBelow2(Entmax):
+    """Entmax at an alpha that is known to need only the ordinary solver."""
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return EntmaxMap(self.alpha)

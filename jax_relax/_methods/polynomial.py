@@ -134,4 +134,4 @@ class Polynomial(Projection):
 
 def _can_compare(logits: Logits, max_classes: int) -> bool:
     """Comparing every pair would gather a row that is spread over several devices."""
-    return platforms.is_whole(logits.fixed, logits.axis) and logits.num_classes <= max_classes
+    return logits.is_whole and logits.num_classes <= max_classes

@@ -1,6 +1,5 @@
 """The map shared by softmax, sparsemax, entmax and their top-k forms."""
 
-import abc
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,9 +19,9 @@ class Projection(maps.Map):
     pass never sees the solver.
     """
 
-    @abc.abstractmethod
     def _curve(self, logits: Logits) -> threshold.Curve:
         """That function and its slope, for the solver."""
+        raise NotImplementedError
 
     def _slope(self, weights: Array) -> Array:
         """The slope at these weights, for the backward pass: 0 at 0, and differentiable."""

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_relax._core.logits import Logits
-from jax_relax._core.maps import Cotangents, Map
+from jax_relax._core.maps import Cotangents, Map, evaluate
 from jax_relax._core.reductions import row_sum
-from jax_relax._core.search import Tally, quotient
-from jax_relax._core.threshold import Curve
+from jax_relax._methods import capped
 from jax_relax._methods.projection import Projection, jacobian_product
 from jax_relax._methods.protocol import Mapped, Traits
 
@@ -41,7 +40,7 @@ class SoftmaxMap(Projection):
     """With one class to select, it needs no threshold: the pivot is all of its state."""
 
     def solve(self, logits: Logits) -> Any:
-        return None if logits.k == 1 else super().solve(logits)
+        return None if logits.k == 1 else capped.solve(logits)
 
     def prepare(self, logits: Logits, solved: Any) -> Any:
         return logits.pivot() if logits.k == 1 else solved
@@ -51,7 +50,7 @@ class SoftmaxMap(Projection):
 
     def forward(self, logits: Logits, state: Any) -> Array:
         if logits.k > 1:
-            return super().forward(logits, state)
+            return logits.guard(state.weights(logits), state.pivot)
         mass = jnp.exp(logits.scores(state))
         return logits.guard(mass * (1 / row_sum(mass, logits.axis)), state)
 
@@ -62,15 +61,5 @@ class SoftmaxMap(Projection):
         d_scores = jacobian_product(mass, cotangent, logits.axis, normalise=True)
         return Cotangents(*logits.pull_scores(d_scores, state))
 
-    def _curve(self, logits: Logits) -> Curve:
-        def step(tally: Tally) -> Array:
-            return jnp.log1p(jnp.maximum(quotient(tally.excess, tally.target), -1))
-
-        def density(margin: Array) -> tuple[Array, Array]:
-            return jnp.exp(margin), jnp.exp(margin)
-
-        reach = jnp.log(jnp.asarray(logits.num_classes, logits.dtype))
-        return Curve(density, step, depth=0.0, reach=reach, passes=lambda _: 5)
-
-    def _slope(self, weights: Array) -> Array:
-        return weights
+    def _slopes(self, logits: Logits, state: capped.Shares) -> Array:
+        return jnp.where(state.is_free(logits), evaluate(self, logits, state), 0)

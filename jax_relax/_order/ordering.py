@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_relax._core import rules
 from jax_relax._core.axes import ClassAxes
 from jax_relax._core.checks import is_float, is_positive
+from jax_relax._core.largest import ordered_bits
 from jax_relax._core.logits import nan_where
 from jax_relax._core.reductions import class_ids
 from jax_relax._core.temperature import Auto, for_order
@@ -175,8 +176,6 @@ def _with_residues(x: Array, extra: Array) -> tuple[Array, Array]:
 
 
 def _sort_key(x: Array, keep: Array) -> Array:
-    """Integers in the order of the floats, which XLA sorts faster. Masked items come last."""
-    integer = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
-    magnitude = lax.bitcast_convert_type(jnp.abs(lax.stop_gradient(x)), integer.dtype)
-    signed = jnp.where(x > 0, magnitude, jnp.where(x < 0, -magnitude, 0))
-    return jnp.where(keep, signed, integer.max)
+    """Masked items come last."""
+    keys = ordered_bits(x)
+    return jnp.where(keep, keys, jnp.iinfo(keys.dtype).max)

@@ -12,7 +12,8 @@ from jax_relax._core import maps, recording, rules
 from jax_relax._core.largest import top_k
 from jax_relax._core.logits import Logits, nan_where
 from jax_relax._core.reductions import class_ids, peak
-from jax_relax._methods.protocol import Method, map_of
+from jax_relax._methods.curves import CURVES, PairMap
+from jax_relax._methods.protocol import Method, map_of, traits_of
 from jax_relax._selection import hooks
 from jax_relax._selection.options import Options
 
@@ -45,6 +46,7 @@ class Choice:
     pivot: Array
     outcome: Outcome
     options: Options
+    winners: Array | None = None  # True at the `k` best classes, if `k` is above 1.
 
     @classmethod
     def make(cls, logits: Logits, options: Options, *, slot: Array | int = 0) -> Self:
@@ -59,8 +61,6 @@ class Choice:
             logits = hooks.add_noise(method, logits, options.key)
         method = method._after_noise()
         pivot, index = peak(logits.fixed, logits.axis)
-        if logits.k > 1:
-            pivot = logits.pivot()
         if options.traits.chooses:
             # `sample_mean` folds small numbers into the key, so slots count down from the top.
             key = options.key
@@ -68,8 +68,12 @@ class Choice:
             index = hooks.choose(*lax.stop_gradient((method, logits)), pivot, key)
         if recording.is_on() and options.draws_hard_sample:
             index, method, logits = _recorded(options, clean, index, method, logits)
+        winners = None
+        if logits.k > 1:
+            pivot, winners = top_k(logits.fixed, logits.k, logits.axis)
+            logits = dataclasses.replace(logits, known_pivot=pivot)
         outcome = Outcome(index, pivot == -jnp.inf, logits.is_invalid(pivot))
-        return cls(method, logits, pivot, outcome, options)
+        return cls(method, logits, pivot, outcome, options, winners)
 
     @property
     def visible(self) -> Array:
@@ -80,7 +84,7 @@ class Choice:
         """One weight per class, hard or soft as asked, in the working dtype."""
         key, index, forward_mode = self.options.key, self.outcome.chosen, self.options.forward_mode
         hard = self._hard_weights() if self.options.hard else None
-        relaxation = map_of(self.method, key, index)
+        relaxation = self._pair_map() or map_of(self.method, key, index)
         if relaxation is not None:
             return maps.apply(relaxation, self.logits, hard=hard, forward_mode=forward_mode)
 
@@ -97,12 +101,15 @@ class Choice:
             return rules.register(soft, forward_mode=forward_mode)(*args)
         return rules.register_hard(lambda *a: a[-1], soft, forward_mode=forward_mode)(*args, hard)
 
+    def _pair_map(self) -> PairMap | None:
+        curve = CURVES.get(traits_of(self.method).fixed_alpha)
+        is_pair = self.logits.num_classes == 2 and self.logits.k == 1
+        return PairMap(curve) if curve and is_pair and self.logits.is_whole else None
+
     def _hard_weights(self) -> Array:
-        logits = lax.stop_gradient(self.logits)
-        if logits.k == 1:
+        logits, flags = lax.stop_gradient(self.logits), self.winners
+        if flags is None:
             flags = class_ids(logits.values, logits.axis) == self.outcome.chosen
-        else:
-            flags = top_k(logits.masked, logits.k, logits.axis)[1]
         return logits.guard(flags.astype(logits.dtype), self.pivot)
 
 
