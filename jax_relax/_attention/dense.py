@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +19,9 @@ from jax_relax._methods.protocol import Method
 from jax_relax._selection.one_hot import class_weights
 
 Einsum = Callable[..., Array]
+
+PER_KEY = "key", "value", "raw_value"
+_KEY_AXES = dict.fromkeys(PER_KEY, -2) | dict.fromkeys(("key_nan", "bias", "mask", "kept"), -1)
 
 
 class Operands(NamedTuple):
@@ -53,23 +56,41 @@ class Operands(NamedTuple):
         wide = working_dtype(query.dtype)
         bad_query, bad_key, bad_value = (_repeated(flags, heads) for flags in bad)
         bad_key = bad_key if options.hard else bad_key | bad_value
+        mask = call.mask
+        if mask is not None and mask.dtype != bool:
+            # An additive mask would show the padding alone. Traced, it cannot be refused.
+            is_additive = ~(mask >= 0).all(axis=-1, keepdims=True)
+            bad_query, mask = bad_query | is_additive, mask.astype(bool) | is_additive
         nans = nan_where(bad_query, wide), nan_where(bad_key.mT, wide)
         raw = lax.stop_gradient(inputs[2]) if options.hard else None
         per_row = options.per_row((call.scale, options.temperature, options.method), wide)
-        return cls(query, key, value, *nans, raw, call.bias, call.mask, call.kept, *per_row)
+        return cls(query, key, value, *nans, raw, call.bias, mask, call.kept, *per_row)
+
+    def at_keys(self, first: Array | int, count: int) -> Self:
+        """With only this run of the keys."""
+
+        def sliced(name: str, axis: int) -> Any:
+            x = getattr(self, name)
+            if x is None or x.shape[axis] <= count:
+                return x
+            return lax.dynamic_slice_in_dim(x, first, count, x.ndim + axis)
+
+        return self._replace(**{name: sliced(name, axis) for name, axis in _KEY_AXES.items()})
 
 
 def attend(
     call: Call,
     operands: Operands,
     first: Array | int = 0,
+    first_key: Array | int = 0,
     *,
     score_einsum: Einsum | None = None,
     value_einsum: Einsum | None = None,
 ) -> tuple[Array, Array]:
     """The result `[*batch, heads, Q, Dv]`, and the weights before dropout.
 
-    The queries in `operands` start at position `first`. The einsums take Flax's layout.
+    The queries in `operands` start at position `first`, and the keys at `first_key`. The einsums
+    take Flax's layout.
     """
     options, dtype = call.options, call.query.dtype
     wide, heads = working_dtype(dtype), call.query.shape[-2]
@@ -83,12 +104,8 @@ def attend(
             "...qhd,...khd->...hqk", *(_for_flax(x, heads) for x in (query, key))
         )
     positions = _positions(query, first)
-    visible = _visible(operands, call.limits.conditions(positions, _positions(key).mT))
+    visible = _visible(operands, call.limits.conditions(positions, _positions(key, first_key).mT))
     scores = _scores(products.astype(wide), operands)
-    if visible is not None and operands.mask is not None and operands.mask.dtype != bool:
-        # An additive mask would show the padding alone. Traced, it cannot be refused.
-        is_invalid = ~(operands.mask >= 0).all(axis=-1, keepdims=True)
-        scores, visible = scores + nan_where(is_invalid, wide), is_invalid | visible
     options = dataclasses.replace(
         options,
         method=operands.method,
@@ -163,7 +180,7 @@ def _visible(operands: Operands, by_position: list[Array]) -> Array | None:
     """Which keys each query sees; None if all."""
     conditions = list(by_position)
     if operands.mask is not None:
-        conditions.append(operands.mask.astype(bool))
+        conditions.append(operands.mask)
     if operands.bias is not None:
         conditions.append(operands.bias.astype(operands.scale.dtype) != -jnp.inf)
     return functools.reduce(jnp.logical_and, conditions) if conditions else None

@@ -1,6 +1,7 @@
 """The arguments that hide keys from queries by their positions alone."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -23,12 +24,16 @@ class Limits:
         key_lengths: How many keys, likewise.
         window: How far a query sees to its left and to its right, `[2]`.
         is_causal: No query sees to its right.
+        known_window: The window again, unless it is traced.
     """
 
     query_lengths: Array | None
     key_lengths: Array | None
     window: Array | None
     is_causal: bool = dataclasses.field(metadata={"static": True})
+    known_window: tuple[int, int] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
 
     @classmethod
     def check(
@@ -40,12 +45,20 @@ class Limits:
         local_window_size: Window | None,
     ) -> Self:
         """Checks the caller's arguments against the batch axes of the inputs."""
+        sides = _check_window(local_window_size)
+        is_known = sides is not None and not any(isinstance(x, jax.core.Tracer) for x in sides)
         return cls(
             _check_lengths("query_seq_lengths", query_seq_lengths, batch),
             _check_lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
-            _check_window(local_window_size),
+            None if sides is None else jnp.stack([jnp.asarray(x, jnp.int32) for x in sides]),
             checks.check_flag("is_causal", is_causal),
+            (int(sides[0]), int(sides[1])) if sides is not None and is_known else None,
         )
+
+    def reach(self, length: int) -> tuple[int, int]:
+        """Bounds, from 0 to `length`, on how far any query sees to its left and to its right."""
+        left, right = (min(max(side, 0), length) for side in self.known_window or (length, length))
+        return left, 0 if self.is_causal else right
 
     def conditions(self, queries: Array, keys: Array) -> list[Array]:
         """What must all hold for the queries at these positions to see the keys at those."""
@@ -83,7 +96,7 @@ def _check_lengths(name: str, given: ArrayLike | None, batch: tuple[int, ...]) -
     return lax.broadcast_to_rank(lengths.astype(jnp.int32), len(batch))[..., None, None, None]
 
 
-def _check_window(given: Window | None) -> Array | None:
+def _check_window(given: Window | None) -> Sequence[int] | None:
     if given is None:
         return None
     sides = given if isinstance(given, tuple | list) else (given, given)
@@ -96,7 +109,7 @@ def _check_window(given: Window | None) -> Array | None:
             f"local_window_size={given} leaves no key to see. For no limit on one side, pass the "
             "length there; for none at all, pass None."
         )
-    return jnp.stack([jnp.asarray(side, jnp.int32) for side in sides])
+    return sides
 
 
 def _is_one_integer(x: object) -> bool:

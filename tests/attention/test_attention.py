@@ -120,6 +120,20 @@ def test_a_window_may_be_traced():
     assert_close(jax.jit(jax.vmap(run))(np.array([0, 2])), expected)
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_causal", "window"),
+    [(26, True, None), (14, True, None), (30, True, 4), (26, False, (-1, 5)), (26, False, (20, 2))],
+)
+def test_chunks_skip_only_the_keys_that_they_cannot_see(keys, is_causal, window, tiny_chunks):
+    inputs = {"query": normal(0, 26, 2, 5), "bias": normal(1, 2, 26, keys)}
+    inputs |= {"key": normal(2, keys, 1, 5), "value": normal(3, keys, 1, 3)}
+    mask, offsets = normal(4, 26, keys) > -1, np.arange(keys) - np.arange(26)[:, None]
+    left, right = np.broadcast_to(keys + 26 if window is None else window, 2)
+    seen = mask & (-left <= offsets) & (offsets <= (0 if is_causal else right))
+    function = attention(mask=mask, is_causal=is_causal, local_window_size=window)
+    assert_close(with_cotangents(function, inputs), attention_by_oracle(inputs, seen=seen), 3e-5)
+
+
 def test_keys_and_values_may_be_grouped_differently():
     inputs = QKV | {"value": QKV["value"][:, :, :1]}
     assert_close(with_cotangents(attention(), inputs), attention_by_oracle(inputs))

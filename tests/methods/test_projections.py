@@ -22,6 +22,32 @@ def test_sparsemax_matches_optax(classes):
     assert_close((ours, pullback(cotangent)), (theirs, their_pullback(cotangent)))
 
 
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("method", ["softmax", "entmax15", "sparsemax"])
+def test_two_classes_are_as_three_with_one_masked(method, axis):
+    inf, nan = np.inf, np.nan
+    rows = [[0, 0], [0.3, -0.2], [5, 6.5], [0, 40], [1e30, -1e30], [-inf, 1], [-inf, -inf]]
+    pairs = np.float32([*rows, [inf, 1], [inf, inf], [nan, 1], [1e6, 1e6 + 0.5]])
+
+    def derivatives(logits):
+        def weights(x, temperature):
+            x = jnp.moveaxis(x, -1, axis)
+            p = rx.one_hot(x, axis=axis, method=method, temperature=temperature, hard=False)
+            return jnp.moveaxis(p, axis, -1)[:, :2]
+
+        def loss(x, temperature):
+            return jnp.sin(weights(x, temperature) * np.float32([1, 3])).sum()
+
+        first = jax.grad(loss)
+        second = jax.grad(lambda x: first(x, 0.9)[:, 0].sum())(logits)
+        cooling = jax.grad(loss, 1)(logits[:7], 0.9)
+        return weights(logits, 0.9), first(logits, 0.9)[:, :2], second[:9, :2], cooling
+
+    padded = np.pad(pairs, [(0, 0), (0, 1)], constant_values=-inf)
+    for actual, expected in zip(derivatives(pairs), derivatives(padded), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-30)
+
+
 @given(
     logits=arrays(np.float32, 40, elements=st.floats(-3, 3, width=32, allow_subnormal=False)),
     alpha=st.floats(1, 2, width=32),

@@ -87,3 +87,31 @@ def test_each_slot_is_gather_without_the_earlier_winners(method, hard):
     actual = evaluate(ours)
     assert_close(actual, evaluate(by_hand))
     assert not actual[0][0, :, 2].any()
+
+
+# One for each way to search: comparing, peeling or sorting, sorting, and bisecting.
+SEARCHES = [(4, 2), (8, 7), (40, 5), (300, 20), (256, 64), (257, 200)]
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.parametrize(("classes", "k"), SEARCHES)
+def test_hard_k_hot_is_a_stable_sort_under_ties_zeros_and_infinities(classes, k, axis, form):
+    rng, noise = np.random.default_rng(0), normal(0, classes)
+    pools = [[0.0, -0.0], [-1, 0.0, -0.0, 1], [-np.inf, -np.inf, 2], [np.inf, -3e38, 3e38], [-5]]
+    logits = np.float32([noise, -abs(noise), *(rng.choice(pool, classes) for pool in pools)])
+    places = np.argsort(np.argsort(-logits, axis=-1, kind="stable"), axis=-1)
+    expected = (places < k) & (logits > -np.inf)
+    # A NaN of either sign spoils its row.
+    spoilt = np.where(np.arange(classes) == 1, np.float32([[np.nan], [-np.nan]]), noise)
+    logits, expected = np.vstack([logits, spoilt]), np.vstack([expected, np.nan * spoilt])
+    actual = rx.k_hot(np.moveaxis(logits, -1, axis), k, axis=axis)
+    np.testing.assert_array_equal(np.moveaxis(actual, axis, -1), expected)
+
+
+@pytest.mark.parametrize("k", [2, 3, 4, 30])
+def test_soft_k_hot_when_each_pass_caps_a_single_class(k):
+    logits = np.float32([[0.3], [0.7], [1.5], [4]]) * np.arange(32, dtype=np.float32)
+    result, pullback = jax.vjp(lambda x: rx.k_hot(x, k, hard=False), logits)
+    cotangent = normal(1, 4, 32)
+    gradient = oracles.gradient(lambda x: np.vdot(oracles.entmax(x, 1, k), cotangent), logits)
+    assert_close((result, *pullback(cotangent)), (oracles.entmax(logits, 1, k), gradient))
