@@ -227,6 +227,16 @@ SAMPLERS |= {
         lambda k, s: of_pair(s, rx.gather_top_k(np.arange(3), s, 2, key=k, **GUMBEL)),
         DISTINCT,
     ),
+    "ours + soft - stop": (
+        lambda k, s: (
+            (T @ (rx.one_hot(s, key=k, **DRAWN) + softmax(s) - lax.stop_gradient(softmax(s)))) ** 2
+        ),
+        lambda s: softmax(s) @ T**2,
+    ),
+    "a count + mean - stop": (
+        lambda k, s: T @ (rates(s) + lax.stop_gradient(jax.random.poisson(k, rates(s)) - rates(s))),
+        lambda s: T @ rates(s),
+    ),
     "rx.subset": (
         lambda k, s: (lambda z, score: (T @ z) ** 2 + score)(*rx.subset(s, 2, key=k, **DRAWN)),
         lambda s: softmax((1 - np.eye(3)) @ s) @ ((T.sum() - T) ** 2 + s.sum() - s),
@@ -519,6 +529,15 @@ def out_of_domain(key, s):
     return T @ jnp.isfinite(jnp.log(noisy(key, s)))
 
 
+def ours_rounded_through(key, s):
+    return T @ ((z := noisy(key, s)) + lax.stop_gradient(rx.round(z) - z)) ** 2
+
+
+def stopped_hard_part(key, s):
+    soft = chances(z := noisy(key, s) @ np.eye(3))
+    return T @ (lax.stop_gradient(1.0 * (z > 0)) + soft - lax.stop_gradient(soft)) ** 2
+
+
 def in_a_forward(key, s):
     def step(z):
         return 1.0 * (z > 0)
@@ -676,6 +695,8 @@ def another_key(key, s):
         (summed_noise, "> 0", "not known"),
         (over_its_size, "abs", "not known"),
         (out_of_domain, "isfinite", "not known"),
+        (ours_rounded_through, "rx.", "surrogate"),
+        (stopped_hard_part, "> 0", "not known"),
         (in_a_forward, "> 0", "not known"),
         (drawn_in_a_forward, "bernoulli", "second gradient"),
         (beside_a_surrogate, "categorical", "second gradient"),

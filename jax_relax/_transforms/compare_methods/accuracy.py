@@ -45,7 +45,7 @@ def draws_enough(problem: Problem, truth: Truth, count: int) -> bool:
 
 
 def accuracy(
-    estimates: Estimates, truth: Truth, *, relative: bool, is_spread_seen: bool
+    estimates: Estimates, truth: Truth, *, relative: bool, is_spread_seen: bool = True
 ) -> Accuracy:
     """Over the true gradient's norm if `relative`; otherwise absolute, and with no cosine."""
     if not math.isfinite(estimates.std):

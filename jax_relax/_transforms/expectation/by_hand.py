@@ -1,6 +1,5 @@
 """Finds the gradients that the user has given a sample by hand, so that none counts twice."""
 
-import collections
 from collections.abc import Iterator
 
 from jax_relax._core import recording
@@ -75,18 +74,16 @@ def given_a_rule(
                     yield step
 
 
-def straight_through_stops(analysis: Analysis) -> dict[Step, list[Step]]:
-    """For each discrete step, the `stop_gradient` steps that lend it another value's gradient."""
-
-    def is_last(step: Step) -> bool:
-        return not step.has(Trait.STOP_GRADIENT) and any(blocked(step))
-
-    stops = collections.defaultdict(list)
-    for stop, hard, origins in analysis.straight_throughs:
+def straight_through_stops(analysis: Analysis, samples: dict[Step, Sample]) -> Iterator[Step]:
+    """The `stop_gradient` steps that lend one of the samples another value's gradient."""
+    for stop, hard, origins in analysis.straight_throughs if samples else []:
         parts = [] if stop.place.ours else [part for part, _ in hard]
-        earlier = nearby(parts, lambda step: not is_last(step) and not step.is_carry)
-        for step in (value.source for value in earlier if value.source and is_last(value.source)):
-            is_shared = not origins.isdisjoint(analysis.gradients.upstream(step.inputs))
-            if is_shared and analysis.is_discrete(step):
-                stops[step].append(stop)
-    return stops
+        earlier = set(nearby(parts, _is_smooth))
+        if any(
+            s.outcome in earlier and _comes_from(analysis, s, origins) for s in samples.values()
+        ):
+            yield stop
+
+
+def _is_smooth(step: Step) -> bool:
+    return not step.is_carry and (step.has(Trait.STOP_GRADIENT) or not any(blocked(step)))

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from jax_relax._core import recording
 from jax_relax._transforms.analysis import Analysis, Verdict
 from jax_relax._transforms.analysis.continuity import Continuity
+from jax_relax._transforms.analysis.dataflow import nearby
 from jax_relax._transforms.analysis.samples import SAMPLERS, is_sample
 from jax_relax._transforms.expectation.harmless import is_harmless
 from jax_relax._transforms.expectation.stopped import steers
@@ -19,7 +19,7 @@ from jax_relax._transforms.primitives.table import RULES
 from jax_relax._transforms.straight_through import STRAIGHT_THROUGH
 from jax_relax._transforms.tracing.unfold import holds, unfold
 
-UNKNOWN = (
+_UNKNOWN = (
     "it depends on noise, and its probabilities are not known. "
     "Draw it with jax.random.categorical, bernoulli or choice"
 )
@@ -36,7 +36,7 @@ _RULE_SCOPES = {recording.FORWARD, STRAIGHT_THROUGH}
 # Rules of optax and distrax that are true derivatives, though their insides do not show it.
 _TRUE_RULES = {"_projection_unit_simplex", "_von_mises_sample", "_von_mises_cdf", "power_no_nan"}
 # The files of JAX that wrap someone else's function in a rule, as `jax.custom_gradient` does.
-_WRAPPERS = {"custom_derivatives.py", "hijax.py", "tree_util.py"}
+_WRAPPERS = "custom_derivatives.py", "hijax.py", "tree_util.py"
 
 
 class Fault(NamedTuple):
@@ -62,7 +62,7 @@ def is_users_rule(step: Step) -> bool:
         return jaxprs.scopes_of(step.eqn)[-1:] == [recording.FORWARD]
     file, name = jaxprs.file_of(step.params["jaxpr"]), step.params["jaxpr"].debug_info.func_name
     if is_framework(file):
-        return Path(file).name in _WRAPPERS
+        return file.endswith(_WRAPPERS)
     return not (is_installed(file) and name in _TRUE_RULES)
 
 
@@ -99,6 +99,11 @@ class Jumps:
         self.stops = [s for s in steps if s.has(Trait.STOP_GRADIENT) and not s.place.ours]
         edges = analysis.influence.without({(s.inputs[0], s.outputs[0]) for s in self.stops})
         self.unstopped = edges.upstream(analysis.groups[0])
+        # The hard part of a straight-through is stopped, yet it is not meant as a constant.
+        live = (each for each in analysis.straight_throughs if each[0].outputs[0] in self.unstopped)
+        parts = (part for _, hard, _ in live for part, _ in hard)
+        parts_inside = nearby(parts, lambda step: step.has(Trait.STOP_GRADIENT, Trait.RELAYOUT))
+        self.moving = self.unstopped | edges.upstream(parts_inside)
 
     def at(self, step: Step) -> Iterator[Fault]:
         """The faults at or inside a step that the loss depends on."""
@@ -116,11 +121,11 @@ class Jumps:
         elif step.place.ours or self.noisy.isdisjoint(deciding):
             return
         elif is_threshold_in_disguise(self.analysis.program, step):
-            yield from self._unless_stopped(step, step.outputs, [Fault(step, UNKNOWN)])
+            yield from self._unless_stopped(step, step.outputs, [Fault(step, _UNKNOWN)])
         elif step.has(Trait.WRAPS) or self.analysis.is_discrete(step):
             results = step.outputs if step.has(Trait.WRAPS) else self.analysis.results(step)
             if self.analysis.group_of(results) and self._jumps(step, results):
-                yield from self._unless_stopped(step, results, [Fault(step, UNKNOWN)])
+                yield from self._unless_stopped(step, results, [Fault(step, _UNKNOWN)])
 
     def _jumps(self, step: Step, results: list[Value]) -> bool:
         """Continuity has to be shown."""
@@ -144,7 +149,7 @@ class Jumps:
     ) -> Iterable[Fault]:
         """Behind a `stop_gradient` a jump may be meant as a constant. A sample never is."""
         is_choice = self.analysis.is_discrete(step) and self.analysis.describe(step).is_choice
-        if not self.unstopped.isdisjoint(results) or (is_choice and is_sample(step)):
+        if not self.moving.isdisjoint(results) or (is_choice and is_sample(step)):
             return faults
 
         def is_meant(differentiated: set[Value]) -> bool:

@@ -8,7 +8,7 @@ from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.samples import Sample, sample_at
 from jax_relax._transforms.analysis.selection import Selection
 from jax_relax._transforms.expectation import by_hand
-from jax_relax._transforms.expectation.jumps import UNKNOWN, Fault, Jumps, is_threshold_in_disguise
+from jax_relax._transforms.expectation.jumps import Fault, Jumps, is_threshold_in_disguise
 from jax_relax._transforms.expectation.keys import Keys
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
@@ -86,20 +86,13 @@ class Survey:
             else:
                 self.samples[step] = sample
 
-        stops = by_hand.straight_through_stops(analysis) if used else {}
-        self.cancelled = {stop for step in self.samples for stop in stops.get(step, ())}
+        self.cancelled = set(by_hand.straight_through_stops(analysis, self.samples))
         outcomes = (sample.outcome for sample in self.samples.values())
         jumps = Jumps(analysis, program.main.inputs, trained, outcomes)
-
-        def faults(step: Step) -> Iterator[Fault]:
-            if step in stops and not step.place.ours and not jumps.noisy.isdisjoint(step.inputs):
-                yield Fault(step, UNKNOWN)
-            yield from jumps.at(step)
-
         for step in used:
             operands = [value for value in step.inputs if value in trained]
             if operands and step not in handled:
-                found = (each for each in faults(step) if not selection.excluded_by(each.step))
+                found = (each for each in jumps.at(step) if not selection.excluded_by(each.step))
                 if fault := next(found, None):
                     self.refusals.append(self.refusal(fault, operands))
 
