@@ -242,6 +242,11 @@ def test_a_spread_that_was_never_drawn_is_nan(rows):
     assert spreads["softmax"] == 0 and "hardly drawn" in repr(report)
 
 
+def test_nor_does_an_uncertain_row_show_the_spread_of_a_confident_one():
+    report = compare(lambda x: x[0, 1], np.float32([[20, 0], [0, 0]]), methods=[], num_samples=500)
+    assert np.isnan(report.rows[0].std)
+
+
 def test_methods_with_no_gradient_no_name_or_no_finite_gradient():
     @dataclasses.dataclass(frozen=True)
     class Broken(rx.Method):

@@ -14,7 +14,7 @@ from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options
 from jax_relax._transforms.compare_methods import estimates
-from jax_relax._transforms.compare_methods.accuracy import accuracy, draws_enough, is_nonzero
+from jax_relax._transforms.compare_methods.accuracy import accuracy, is_nonzero, shows_spread
 from jax_relax._transforms.compare_methods.problem import Problem
 from jax_relax._transforms.compare_methods.report import UNBIASED, UNBIASED_SAMPLES, Comparison, Row
 from jax_relax._transforms.compare_methods.truth import true_gradient
@@ -107,13 +107,13 @@ def compare_methods(
         truth = true_gradient(problem, truth_key, count)
         relative = is_nonzero(truth)
         found = estimates.by_score_function(problem, unbiased_key, count, UNBIASED_SAMPLES)
-        is_spread_seen = draws_enough(problem, truth, count)
-        figures = accuracy(found, truth, relative=relative, is_spread_seen=is_spread_seen)
+        is_seen = shows_spread(found, problem, truth, count)
+        figures = accuracy(found, truth, relative=relative, is_spread_seen=is_seen)
         rows = [Row(UNBIASED, None, *figures)]
         for given, method in zip(methods, checked, strict=True):
             for temperature in temperatures:
                 found = estimates.by_method(problem, method_key, count, method, temperature)
-                is_seen = is_spread_seen or not method.needs_key
+                is_seen = not method.needs_key or shows_spread(found, problem, truth, count)
                 figures = accuracy(found, truth, relative=relative, is_spread_seen=is_seen)
                 rows.append(Row(_name_of(given), temperature, *figures))
     rows.sort(key=lambda row: (math.isnan(row.bias), row.bias, row.std))

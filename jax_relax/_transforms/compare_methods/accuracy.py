@@ -36,12 +36,12 @@ def is_nonzero(truth: Truth) -> bool:
     return square > _STANDARD_ERRORS * error
 
 
-def draws_enough(problem: Problem, truth: Truth, count: int) -> bool:
+def shows_spread(estimates: Estimates, problem: Problem, truth: Truth, count: int) -> bool:
     """Whether `count` samples show an estimator's spread. One that is never drawn adds none."""
     rows = np.asarray(problem.probabilities, np.float64).ravel()[positions_of(problem.axes)]
     upsets = count * np.sort(rows)[:, :-1].sum()
-    is_mostly_undrawn = truth.undrawn > max(np.linalg.norm(truth.group_means) / 2, truth.rounding)
-    return not (0 < upsets < min(_ENOUGH_DRAWS, count / 10) or is_mostly_undrawn)
+    seen = max(np.linalg.norm(truth.group_means) / 2, truth.rounding, estimates.std)
+    return not (0 < upsets < min(_ENOUGH_DRAWS, count / 10) or truth.undrawn > seen)
 
 
 def accuracy(
