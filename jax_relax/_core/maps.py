@@ -102,8 +102,13 @@ def _state(map: Map, logits: Logits, solved: Any) -> Any:
     return lax.stop_gradient(map).prepare(lax.stop_gradient(logits), solved)
 
 
+@functools.partial(jax.jit, inline=True)  # Traced once, for the value and for its derivative rule.
+def _solve(map: Map, logits: Logits) -> Any:
+    return map.solve(logits)
+
+
 def _forward(map: Map, logits: Logits, hard: Array | None) -> tuple[Array, tuple[Any, ...]]:
-    solved = lax.stop_gradient(map).solve(lax.stop_gradient(logits))
+    solved = _solve(*lax.stop_gradient((map, logits)))
     # Twice, since a solver may use the first for itself.
     logits = logits.unshared().unshared()
     inputs = map, logits, solved
