@@ -66,6 +66,28 @@ def one_hot(axis=-1):
     }
 
 
+def k_hot(k, classes):
+    """The masks that people write, with softmax's gradient, and no care for ties or NaN."""
+
+    def by_top_k(x):
+        return x >= lax.top_k(x, k)[0].min(axis=-1, keepdims=True)
+
+    def by_comparing(x):
+        columns = jnp.unstack(x, axis=-1)
+        return jnp.stack([sum((b > a).astype(int) for b in columns) < k for a in columns], -1)
+
+    def by_hand(x):
+        return (by_comparing if classes <= 4 else by_top_k)(lax.stop_gradient(x)).astype(x.dtype)
+
+    def with_gradient(x):
+        soft = jax.nn.softmax(x)
+        return by_hand(x) + (soft - lax.stop_gradient(soft))
+
+    ours = functools.partial(rx.k_hot, k=k)
+    forward = {"ours": Jax(ours), "by hand": Jax(by_hand)}
+    return forward, {"ours": Jax(ours), "by hand": Jax(with_gradient, mass_only=True)}
+
+
 def gumbel_softmax():
     peers = {
         "ours": Jax(functools.partial(rx.gumbel_softmax, KEY, hard=True)),
@@ -168,6 +190,19 @@ def attention(dense):
     )
     peers[f"softmax, {backend}"] = Jax(softmax, mass_only=True) if dense or ON_GPU else None
     return peers
+
+
+def attention_limits():
+    limits = {
+        "full": {},
+        "causal": {"is_causal": True},
+        "window of 1,024": {"local_window_size": (1023, 0)},
+        "window of 256": {"local_window_size": (255, 0)},
+    }
+    return {
+        name: Jax(functools.partial(rx.dot_product_attention, **options), is_compared=False)
+        for name, options in limits.items()
+    }
 
 
 def eager():

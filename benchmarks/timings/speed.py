@@ -16,7 +16,7 @@ import jax_relax as rx
 from benchmarks.timings import peers
 from benchmarks.timings.timing import Jax, race
 
-CLASSES = (8, 128, 1024, 32_768)
+CLASSES = (8, 128, 1024, 4096, 32_768)
 
 
 def normal(seed, shape, scale=1, dtype="float32"):
@@ -46,6 +46,14 @@ def channels(size):
     for count in 2, 3, 8, 21:
         shape = max(1, size // (count * 64 * 64)), count, 64, 64
         yield f"one_hot, {shape}", on_logits(peers.one_hot(axis=1), shape)
+
+
+def k_hot(size):
+    for k, classes, times in (2, 4, 2), (8, 256, 1), (32, 16_384, 4), (2048, 16_384, 1):
+        shape = max(1, times * size // classes), classes
+        label, (forward, both) = f"{k:,} of {classes:,}, {shape[0]:,} rows", peers.k_hot(k, classes)
+        yield f"{label}, forward only", race(forward, [normal(0, shape)], None)
+        yield label, on_logits(both, shape)
 
 
 def gate(size):
@@ -110,6 +118,12 @@ def attention(size):
         yield f"{list(shape)}, bfloat16", race(entrants, inputs, cotangent)
 
 
+def attention_limits(size):
+    shape = (2, 8192, 8, 64) if peers.ON_GPU else (1, 4096, 4, 64)
+    *inputs, cotangent = (normal(seed, shape, dtype="bfloat16") for seed in range(4))
+    yield f"{list(shape)}, bfloat16", race(peers.attention_limits(), inputs, cotangent)
+
+
 def eager(size):
     logits = normal(0, (32, 128))
     yield "one_hot of 32 x 128", race(peers.eager(), [logits], None)
@@ -134,6 +148,7 @@ SUITES = {
     "one_hot": lambda size: grid(peers.one_hot(), size),
     "gumbel_softmax": lambda size: grid(peers.gumbel_softmax(), size),
     "nchw": channels,
+    "k_hot": k_hot,
     "gate": gate,
     "quantize": quantize,
     "order": order,
@@ -141,6 +156,7 @@ SUITES = {
     "lookup": lookup,
     "auto": auto,
     "attention": attention,
+    "attention_limits": attention_limits,
     "eager": eager,
     "scaling": scaling,
 }
@@ -151,7 +167,7 @@ def cell(result):
         return result["note"]
     if result["compile_s"] is None:
         return f"{result['ms']:.3g}"
-    return f"{result['ms']:.3g} ({result['compile_s']:.1f} s, {result['temporary_mib']:.0f} MiB)"
+    return f"{result['ms']:.3g} ({result['compile_s']:.2f} s, {result['temporary_mib']:.0f} MiB)"
 
 
 def main():
