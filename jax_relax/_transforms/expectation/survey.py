@@ -77,12 +77,12 @@ class Survey:
         trained = self._gradients.downstream(analysis.inputs)
 
         self.samples: dict[Step, Sample] = {}
-        self.refusals: list[Refusal] = []
+        refused: dict[Step, Refusal] = {}
         twice = dict.fromkeys(by_hand.reinforced(analysis, drawn, trained), _REINFORCED)
         twice |= dict.fromkeys(by_hand.given_a_rule(analysis, drawn, trained), _HAS_A_RULE)
         for step, sample in drawn.items():
             if cause := _unfit(step, sample) or twice.get(step) or self.keys.misuse(step, sample):
-                self.refusals.append(self.refusal(Fault(step, cause), sample.parameters))
+                refused[step] = self.refusal(Fault(step, cause), sample.parameters)
             else:
                 self.samples[step] = sample
 
@@ -94,9 +94,9 @@ class Survey:
             if operands and step not in handled:
                 found = (each for each in jumps.at(step) if not selection.excluded_by(each.step))
                 if fault := next(found, None):
-                    self.refusals.append(self.refusal(fault, operands))
+                    refused[step] = self.refusal(fault, operands)
 
-        self.refusals.sort(key=lambda refusal: refusal.fault.step.number)
+        self.refusals = [refused[step] for step in used if step in refused]
 
     def refusal(self, fault: Fault, operands: list[Value]) -> Refusal:
         """For the inputs that these operands pass their gradient to."""
