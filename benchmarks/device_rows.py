@@ -10,7 +10,7 @@ import jax_relax as rx
 from benchmarks.compilation import calls
 from benchmarks.timings import peers, speed
 from benchmarks.timings.timing import Jax, race
-from jax_relax._core.implementations import kernels_run_here
+from jax_relax._core.arguments.implementations import kernels_run_here
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "scikit-learn", "jax-triton", "triton")
 # Of the norm. By default, a GPU rounds the product that steers a float32 gradient to 11 bits.

@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_relax._core import platforms
+from jax_relax._core.runtime import platforms
 
 # Part of the key of JAX's caches, so neither form is taken for the other.
 gpu_forms = jax.make_user_context(False)

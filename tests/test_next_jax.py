@@ -12,7 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_relax as rx
-from jax_relax._core import jax_internals
+from jax_relax._core.runtime import jax_internals
 
 KEY, SCORES, TABLE = jax.random.key(0), np.float32([0.3, 1, -0.5]), np.float32([1, 5, -2])
 FLAGS = ["jax_remat3", "jax_scan3", "jax_custom_vjp3", "jax_custom_jvp3"]

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_relax._attention.limits import Limits
-from jax_relax._core import checks
-from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.arguments import checks
+from jax_relax._core.runtime.sharding import join_specs, spec_of
 from jax_relax._selection.options import Options
 
 

@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax_relax._attention import dense
 from jax_relax._attention.call import Call, result_spec
 from jax_relax._attention.dense import Operands
-from jax_relax._core import platforms, rules
-from jax_relax._core.checks import is_float, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.checks import is_float, working_dtype
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
 
 # A chunk should stay in a CPU's cache, and outlast the launch of an accelerator's kernels.
 _SCORES_PER_CHUNK_ON_CPU = 2**20

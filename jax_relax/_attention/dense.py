@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._attention.call import Call
-from jax_relax._core import rules
-from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.axes import ClassAxes
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.arithmetic.reductions import peak
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.reductions import peak
 from jax_relax._core.temperature import Auto
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.one_hot import class_weights

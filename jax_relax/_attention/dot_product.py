@@ -6,9 +6,9 @@ from jax.typing import ArrayLike
 from jax_relax._attention import chunks, fused
 from jax_relax._attention.call import Call, check_inputs
 from jax_relax._attention.limits import Limits, Window
-from jax_relax._core.checks import check_flags, check_real, working_dtype
-from jax_relax._core.implementations import is_fused
-from jax_relax._core.products import full_precision
+from jax_relax._core.arguments.checks import check_flags, check_real, working_dtype
+from jax_relax._core.arguments.implementations import is_fused
+from jax_relax._core.arithmetic.products import full_precision
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method

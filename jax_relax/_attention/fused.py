@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax_relax._attention import chunks
 from jax_relax._attention.call import Call, result_spec
 from jax_relax._attention.limits import Limits
-from jax_relax._core import rules
-from jax_relax._core.compiled import compiled
-from jax_relax._core.implementations import kernels_run_here, refuse
+from jax_relax._core.arguments.implementations import kernels_run_here, refuse
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Auto
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.protocol import Method

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
+from jax_relax._core.arguments import checks
 
 Window = int | tuple[int, int]
 

@@ -1,1 +1,1 @@
-"""Axes, argument checks, the map interface, derivative rules and the threshold solver."""
+"""Logits and the maps over them. Each folder holds one kind of helper that all functions share."""

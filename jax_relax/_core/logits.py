@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_relax._core import platforms, rules
-from jax_relax._core.checks import is_positive, working_dtype
-from jax_relax._core.largest import kth_largest
-from jax_relax._core.reductions import class_ids, row_sum
+from jax_relax._core.arguments.checks import is_positive, working_dtype
+from jax_relax._core.arithmetic.largest import top_k
+from jax_relax._core.arithmetic.reductions import class_ids, row_max, row_sum
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime import platforms
 
 _NAN_BITS = np.float32(np.nan).view(np.uint32)
 
@@ -97,7 +98,9 @@ class Logits:
         """The usual pivot: the k-th largest logit."""
         if self.known_pivot is not None:
             return self.known_pivot
-        return kth_largest(self.fixed, self.k, self.axis)
+        if self.k == 1:
+            return row_max(self.fixed, self.axis)
+        return top_k(self.fixed, self.k, self.axis)[0]
 
     def scores(self, pivot: Array) -> Array:
         """`(logits - pivot) / temperature`: 0 at the pivot, `-inf` where masked, differentiable."""

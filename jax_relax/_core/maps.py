@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import pytrees, rules
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits
+from jax_relax._core.runtime import pytrees
 
 
 class Cotangents(NamedTuple):

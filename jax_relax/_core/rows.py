@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.arithmetic.reductions import class_ids
+from jax_relax._core.derivatives.rules import variation
 from jax_relax._core.logits import Logits, pinned, scale
-from jax_relax._core.reductions import class_ids
-from jax_relax._core.rules import variation
 
 
 @jax.tree_util.register_dataclass

@@ -5,11 +5,12 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.arguments import checks
+from jax_relax._core.arithmetic.two_floats import exactly
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import broadcast_spec
 from jax_relax._core.temperature import Temperature
-from jax_relax._core.two_floats import exactly
 from jax_relax._elementwise.decision import decide
 from jax_relax._elementwise.fitting import fit_to_array
 from jax_relax._methods.protocol import Method

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import recording, rules
-from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import is_positive, working_dtype
+from jax_relax._core.arguments.axes import ClassAxes
+from jax_relax._core.arguments.checks import is_positive, working_dtype
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
 from jax_relax._elementwise.fitting import fit_to_array
 from jax_relax._methods.curves import CURVES, SIGMOID, Curve

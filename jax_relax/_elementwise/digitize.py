@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.temperature import Auto, Temperature, is_ordinary
+from jax_relax._core.arguments import checks
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
+from jax_relax._core.temperature import Auto, Temperature
+from jax_relax._core.temperature.padding import is_ordinary
 from jax_relax._elementwise.comparisons import comparable, difference, exceeds, masked
 from jax_relax._elementwise.fitting import fit_to_array
 from jax_relax._methods.protocol import Method

@@ -5,8 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.temperature import Auto, held_where, is_ordinary, or_one, padding_bound
-from jax_relax._elementwise.strays import shares
+from jax_relax._core.temperature import Auto, held_where, or_one
+from jax_relax._core.temperature.padding import is_ordinary, padding_bound
+from jax_relax._core.temperature.strays import shares
 from jax_relax._selection.options import Options
 
 # Times the mean distance, this is the deviation of normal numbers about the threshold. For a single

@@ -3,8 +3,8 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_real, result_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import check_real, result_dtype
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._elementwise.decision import decide
 from jax_relax._methods.protocol import Method

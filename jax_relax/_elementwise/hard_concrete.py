@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments import checks
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Auto
 from jax_relax._elementwise.decision import decide
 from jax_relax._elementwise.gate import gate

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, recording, rules
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments import checks
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._selection.options import logits_spec
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import check_flag, check_real, is_float
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import check_flag, check_real, is_float
+from jax_relax._core.derivatives import recording, rules
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._selection.options import logits_spec
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments import checks
+from jax_relax._core.arithmetic.two_floats import exactly
+from jax_relax._core.derivatives import rules
+from jax_relax._core.derivatives.spared import spare_if
 from jax_relax._core.logits import nan_where
-from jax_relax._core.sharding import broadcast_spec
-from jax_relax._core.spared import spare_if
-from jax_relax._core.two_floats import exactly
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import broadcast_spec
 from jax_relax._selection.tables import PyTree, check_values
 
 

@@ -10,7 +10,7 @@ import triton
 from jax import Array, lax
 from jax.experimental.pallas import run_state
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
 from jax_relax._kernels import attention_kernels as kernels
 from jax_relax._kernels.batching import batched

@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_relax._core.rules import batched_like
+from jax_relax._core.derivatives.rules import batched_like
 
 Function = Callable[..., tuple[Array, ...]]
 

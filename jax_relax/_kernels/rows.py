@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import triton
 from jax import Array
 
-from jax_relax._core.rules import summed_to
+from jax_relax._core.derivatives.rules import summed_to
 from jax_relax._kernels import row_kernels
 from jax_relax._kernels.batching import batched
 from jax_relax._kernels.launch import launch

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import concrete, is_float, unboxed, working_dtype
+from jax_relax._core.arguments.checks import concrete, is_float, unboxed, working_dtype
 
 # It stands for 0. A second derivative divides by its square, which float32 still holds.
 _COLDEST = 2.0**-60

@@ -10,7 +10,7 @@ from jax_relax._attention import chunks, dense, fused
 from jax_relax._attention.call import Call, check_inputs
 from jax_relax._attention.dense import Einsum
 from jax_relax._attention.limits import Limits, Window
-from jax_relax._core.implementations import is_fused, refuse
+from jax_relax._core.arguments.implementations import is_fused, refuse
 from jax_relax._core.temperature import Temperature
 from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.relaxed import Relaxed

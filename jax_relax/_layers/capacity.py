@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jax_relax._core.checks import result_dtype, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.arguments.checks import result_dtype, working_dtype
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import join_specs, spec_of
 
 
 def check_capacity_factor(name: str, factor: Any) -> None:

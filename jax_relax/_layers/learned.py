@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import concrete, working_dtype
+from jax_relax._core.arguments.checks import concrete, working_dtype
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.protocol import Method
 

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
+from jax_relax._core.arguments import checks
 from jax_relax._elementwise.hard_concrete import (
     Stretch,
     check_stretch,

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_flag
+from jax_relax._core.arguments.checks import check_flag
 from jax_relax._core.temperature import Temperature
 from jax_relax._layers import learned
 from jax_relax._layers.annealing import as_annealed, scheduled

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core import recording
-from jax_relax._core.checks import broadcasts_to, check_count, check_flag, check_flags
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import broadcasts_to, check_count, check_flag, check_flags
+from jax_relax._core.arithmetic.products import Products, check_precision
+from jax_relax._core.derivatives import recording
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products, check_precision
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.capacity import assign_positions, capacity_for, check_capacity_factor
 from jax_relax._layers.relaxed import CallOptions, Relaxed, noise_free

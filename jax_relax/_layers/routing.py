@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_real
+from jax_relax._core.arguments.checks import check_real
 from jax_relax._layers.capacity import from_experts, to_experts
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import (
+from jax_relax._core.arguments.checks import (
     broadcasts_to,
     check_flags,
     check_real,

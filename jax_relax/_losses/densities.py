@@ -7,12 +7,12 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.axes import Axis
-from jax_relax._core.checks import check_key, check_real, result_dtype, working_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.arguments.checks import check_key, check_real, result_dtype, working_dtype
+from jax_relax._core.arithmetic.reductions import class_ids, peak, row_sum
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import class_ids, peak, row_sum
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.gumbel import Gumbel
 from jax_relax._selection.choice import Choice

@@ -6,9 +6,9 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_relax._core import maps
-from jax_relax._core.axes import Axis, ClassAxes
-from jax_relax._core.checks import check_per_row, check_real, is_float, result_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.axes import Axis, ClassAxes
+from jax_relax._core.arguments.checks import check_per_row, check_real, is_float, result_dtype
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.fenchel_young import FenchelYoung
 from jax_relax._methods.projection import Projection

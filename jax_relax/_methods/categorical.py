@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_relax._core.arithmetic.reductions import class_ids, first_true, row_max
 from jax_relax._core.maps import Map
-from jax_relax._core.reductions import class_ids, first_true, row_max
 from jax_relax._core.rows import Rows
 from jax_relax._methods.protocol import Mapped, Method, Traits
 from jax_relax._methods.softmax import Softmax, SoftmaxMap

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import concrete
+from jax_relax._core.arguments.checks import concrete
 from jax_relax._core.maps import Map
 from jax_relax._methods.entmax_maps import AnyEntmaxMap, Entmax15Map, EntmaxMap
 from jax_relax._methods.protocol import Mapped, Method, Traits

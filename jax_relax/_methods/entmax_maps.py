@@ -9,16 +9,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import threshold
+from jax_relax._core.arithmetic.reductions import (
+    class_ids,
+    entry_at,
+    jacobian_product,
+    peak,
+    row_max,
+    row_sum,
+)
+from jax_relax._core.arithmetic.tsallis import deformed_log
 from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Cotangents
-from jax_relax._core.reductions import class_ids, entry_at, peak, row_max, row_sum
-from jax_relax._core.search import Tally, quotient
-from jax_relax._core.threshold import Curve, Solution
-from jax_relax._core.tsallis import deformed_log
-from jax_relax._methods import steep
 from jax_relax._methods.polynomial import Polynomial
-from jax_relax._methods.projection import Projection, jacobian_product
+from jax_relax._methods.projection import Projection
+from jax_relax._methods.solvers import steep, threshold
+from jax_relax._methods.solvers.search import Tally, quotient
+from jax_relax._methods.solvers.threshold import Curve, Solution
 
 
 @dataclasses.dataclass(frozen=True)

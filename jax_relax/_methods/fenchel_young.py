@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import maps, rules
-from jax_relax._core.checks import is_float
+from jax_relax._core import maps
+from jax_relax._core.arguments.checks import is_float
+from jax_relax._core.arithmetic.reductions import class_ids, row_sum
+from jax_relax._core.arithmetic.tsallis import deformed_log
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits, nan_where, pinned
-from jax_relax._core.reductions import class_ids, row_sum
-from jax_relax._core.tsallis import deformed_log
 from jax_relax._methods.projection import Projection
 
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_relax._core import maps
-from jax_relax._core.checks import check_count
+from jax_relax._core.arguments.checks import check_count
+from jax_relax._core.arithmetic.reductions import class_ids, row_sum
+from jax_relax._core.derivatives.rules import stand_in
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import class_ids, row_sum
-from jax_relax._core.rules import stand_in
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.protocol import Method, Traits

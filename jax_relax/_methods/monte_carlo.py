@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.rules import recomputed
+from jax_relax._core.derivatives.rules import recomputed
+from jax_relax._core.runtime.jax_internals import without_scan3
 
 
 def sample_mean(sample: Callable[[Array], Any], key: Array | None, num_samples: int) -> Any:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core import maps
-from jax_relax._core.checks import check_count
-from jax_relax._core.largest import top_k
+from jax_relax._core.arguments.checks import check_count
+from jax_relax._core.arithmetic.largest import top_k
+from jax_relax._core.arithmetic.reductions import class_ids, row_sum
 from jax_relax._core.logits import Logits
-from jax_relax._core.reductions import class_ids, row_sum
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.protocol import Mapped, Method
 from jax_relax._methods.softmax import Softmax

@@ -7,13 +7,14 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms, threshold
+from jax_relax._core.arithmetic.reductions import row_min, row_sum, row_sums
+from jax_relax._core.derivatives.rules import stand_in
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import row_min, row_sum, row_sums
-from jax_relax._core.rules import stand_in
-from jax_relax._core.search import Threshold
-from jax_relax._core.threshold import Solution
+from jax_relax._core.runtime import platforms
 from jax_relax._methods.projection import Projection
+from jax_relax._methods.solvers import threshold
+from jax_relax._methods.solvers.search import Threshold
+from jax_relax._methods.solvers.threshold import Solution
 
 # Up to these lengths, comparing every pair of classes is less work than a search.
 _MAX_CLASSES_TO_COMPARE = 16

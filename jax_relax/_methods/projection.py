@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import maps, threshold
+from jax_relax._core import maps
+from jax_relax._core.arithmetic.reductions import jacobian_product, row_sum
 from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Cotangents
-from jax_relax._core.reductions import centred, row_sum
+from jax_relax._methods.solvers import threshold
 
 
 class Projection(maps.Map):
@@ -56,13 +57,3 @@ class Projection(maps.Map):
         shared = row_sum((weights > 0).astype(weights.dtype), logits.axis) > logits.k
         free = (weights < 1) | (shared & (logits.fixed <= self.pivot(logits, state)))
         return jnp.where(free, weights, 0)
-
-
-def jacobian_product(slope: Array, vector: Array, axis: int, *, normalise: bool = False) -> Array:
-    """`(diag(s) - s s^T / sum(s)) @ vector`, ignoring whatever `vector` holds where `s` is 0.
-
-    With `normalise`, `s` is `slope / sum(slope)`.
-    """
-    deviation, total = centred(slope, vector, axis)
-    product = slope * jnp.where(slope == 0, 0, deviation)
-    return product * (1 / total) if normalise else product

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import maps, pytrees
-from jax_relax._core.checks import concrete
-from jax_relax._core.reductions import first_true
+from jax_relax._core import maps
+from jax_relax._core.arguments.checks import concrete
+from jax_relax._core.arithmetic.reductions import first_true
 from jax_relax._core.rows import Rows, as_logits
+from jax_relax._core.runtime import pytrees
 
 
 class Traits(NamedTuple):

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_relax._core import maps
+from jax_relax._core.arithmetic.reductions import centred, class_ids, entry_at
 from jax_relax._core.logits import Logits
-from jax_relax._core.reductions import centred, class_ids, entry_at
 from jax_relax._methods.categorical import Categorical
 from jax_relax._methods.protocol import Traits
 from jax_relax._methods.softmax import SoftmaxMap

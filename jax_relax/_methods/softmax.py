@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from jax_relax._core.arithmetic.reductions import jacobian_product, row_sum
 from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Cotangents, Map, evaluate
-from jax_relax._core.reductions import row_sum
-from jax_relax._methods import capped
-from jax_relax._methods.projection import Projection, jacobian_product
+from jax_relax._methods.projection import Projection
 from jax_relax._methods.protocol import Mapped, Traits
+from jax_relax._methods.solvers import capped
 
 
 @dataclasses.dataclass(frozen=True)

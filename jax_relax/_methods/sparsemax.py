@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from jax_relax._core.logits import Logits
 from jax_relax._core.maps import Map
-from jax_relax._core.search import Tally, quotient
-from jax_relax._core.threshold import Curve
 from jax_relax._methods.polynomial import Polynomial
 from jax_relax._methods.protocol import Mapped, Traits
+from jax_relax._methods.solvers.search import Tally, quotient
+from jax_relax._methods.solvers.threshold import Curve
 
 
 @dataclasses.dataclass(frozen=True)

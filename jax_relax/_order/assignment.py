@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.rules import batched_like
-from jax_relax._core.two_floats import TwoFloats
+from jax_relax._core.arithmetic.two_floats import TwoFloats
+from jax_relax._core.derivatives.rules import batched_like
+from jax_relax._core.runtime.jax_internals import without_scan3
 
 _NONE = -1
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
 from jax_relax._order.solver_calls import Solver, offset_of, solve_shifted
 

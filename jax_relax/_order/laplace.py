@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms, rules
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.reductions import class_ids
+from jax_relax._core.arithmetic.reductions import class_ids
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._order.points import Points
 
 # Rounding grows with the length of a running sum, so those are taken in blocks, then over blocks.

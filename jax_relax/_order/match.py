@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.checks import check_real, is_float, is_positive, result_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import check_real, is_float, is_positive, result_dtype
+from jax_relax._core.arithmetic.reductions import any_in_batch
+from jax_relax._core.arithmetic.two_floats import TwoFloats, exactly
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Auto, Temperature
-from jax_relax._core.two_floats import TwoFloats, exactly
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method
 from jax_relax._order.assignment import best_assignment

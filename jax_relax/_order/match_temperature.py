@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.temperature import held_where, is_ordinary, or_one, padding_bound
-from jax_relax._elementwise.strays import from_row_best, pooled_lead, shares
+from jax_relax._core.temperature import held_where, or_one
+from jax_relax._core.temperature.padding import is_ordinary, padding_bound
+from jax_relax._core.temperature.strays import from_row_best, pooled_lead, shares
 
 # In units in the last place. A smaller lead may be nothing but rounding.
 _ROUNDING = 16

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._order.ordering import Ordering, points_at
 from jax_relax._selection.choice import Choice
 from jax_relax._selection.readout import read_values

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import is_float, is_positive
-from jax_relax._core.largest import ordered_bits
+from jax_relax._core.arguments.axes import ClassAxes
+from jax_relax._core.arguments.checks import is_float, is_positive
+from jax_relax._core.arithmetic.largest import ordered_bits
+from jax_relax._core.arithmetic.reductions import class_ids
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.reductions import class_ids
-from jax_relax._core.temperature import Auto, for_order
+from jax_relax._core.temperature import Auto
+from jax_relax._core.temperature.order import for_order
 from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._order.points import Points
 from jax_relax._selection import hooks

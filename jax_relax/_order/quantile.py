@@ -6,10 +6,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
-from jax_relax._core.axes import Axis
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments import checks
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._elementwise.where import where as mix
 from jax_relax._methods.protocol import Method

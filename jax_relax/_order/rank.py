@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.checks import check_flag, check_real, is_positive, working_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import check_flag, check_real, is_positive, working_dtype
+from jax_relax._core.arithmetic.reductions import class_ids
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.reductions import class_ids
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import check_softmax
 from jax_relax._methods.protocol import Method

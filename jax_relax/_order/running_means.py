@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.arguments.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.derivatives import rules
 from jax_relax._order.laplace import sums_on_each_side
 from jax_relax._order.ordering import Ordering
 from jax_relax._order.points import REACH, Points

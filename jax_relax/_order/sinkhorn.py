@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.jax_internals import without_scan3
 
 _FIRST_SWEEPS = 8
 # The Newton steps allowed at one temperature: before heating further, and before giving up.

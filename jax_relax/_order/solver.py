@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, recording, rules
+from jax_relax._core.arguments import checks
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
 from jax_relax._methods.monte_carlo import sample_mean
 from jax_relax._methods.perturbed import Perturbed, draw_noise

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_relax._core import checks, rules
-from jax_relax._core.jax_internals import without_closure
-from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.arguments import checks
+from jax_relax._core.arithmetic.reductions import any_in_batch
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.jax_internals import without_closure
 from jax_relax._selection.tables import PyTree
 
 Solver = Callable[[Array], Array]

@@ -7,10 +7,16 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.checks import check_flag, check_real, is_float, result_dtype, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments.checks import (
+    check_flag,
+    check_real,
+    is_float,
+    result_dtype,
+    working_dtype,
+)
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._order.matrix_rows import choices, read_slots

@@ -7,11 +7,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.axes import Axis
-from jax_relax._core.checks import check_flag, check_real, is_float, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.reductions import class_ids, row_sum
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.arguments.checks import check_flag, check_real, is_float, working_dtype
+from jax_relax._core.arithmetic.reductions import class_ids, row_sum
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice

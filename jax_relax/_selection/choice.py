@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import maps, recording, rules
-from jax_relax._core.largest import top_k
+from jax_relax._core import maps
+from jax_relax._core.arithmetic.largest import top_k
+from jax_relax._core.arithmetic.reductions import class_ids, peak
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import Logits, nan_where
-from jax_relax._core.reductions import class_ids, peak
 from jax_relax._methods.curves import CURVES, PairMap
 from jax_relax._methods.protocol import Method, map_of, traits_of
 from jax_relax._selection import hooks

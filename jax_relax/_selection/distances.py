@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.products import Products, pairwise
-from jax_relax._core.reductions import top_two
+from jax_relax._core.arithmetic.products import Products, pairwise
+from jax_relax._core.arithmetic.reductions import top_two
+from jax_relax._core.derivatives import rules
 
 _KEYS_SAMPLED_FOR_ORIGIN = 31
 # In temperatures: how far below the best a key still has weight, and the bound on a score's error

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import maps, rules
-from jax_relax._core.checks import is_float, result_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.implementations import kernels_run_here, refuse
+from jax_relax._core import maps
+from jax_relax._core.arguments.checks import is_float, result_dtype
+from jax_relax._core.arguments.implementations import kernels_run_here, refuse
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Auto
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.protocol import Method, map_of, traits_of

@@ -3,9 +3,9 @@
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_scores
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments.checks import check_scores
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_relax._core import platforms, rules
-from jax_relax._core.checks import is_inexact
-from jax_relax._core.jax_internals import is_mapped, is_mapped_directly, without_scan3
+from jax_relax._core.arguments.checks import is_inexact
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.jax_internals import is_mapped, is_mapped_directly, without_scan3
 from jax_relax._selection.stream import by_platform
 from jax_relax._selection.tables import PyTree
 

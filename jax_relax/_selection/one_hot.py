@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.axes import Axis
-from jax_relax._core.checks import check_scores, result_dtype
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.arguments.checks import check_scores, result_dtype
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice

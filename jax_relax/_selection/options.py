@@ -10,12 +10,14 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks, rules
-from jax_relax._core.axes import Axis, ClassAxes
+from jax_relax._core.arguments import checks
+from jax_relax._core.arguments.axes import Axis, ClassAxes
+from jax_relax._core.arithmetic.products import Products, check_precision
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import Logits, nan_where
-from jax_relax._core.products import Products, check_precision
-from jax_relax._core.sharding import spec_of
-from jax_relax._core.temperature import Auto, Temperature, for_choice
+from jax_relax._core.runtime.sharding import spec_of
+from jax_relax._core.temperature import Auto, Temperature
+from jax_relax._core.temperature.choice import for_choice
 from jax_relax._methods.names import as_method
 from jax_relax._methods.protocol import Method, Traits, traits_of
 
@@ -137,7 +139,7 @@ class Options:
         return Logits(values, keep, temperature, axis, k)
 
     def fitted(self, rule: Callable[..., Array], *scores: Any) -> Array:
-        """What `"auto"` stands for, given a rule from `temperature.py` and its arguments."""
+        """What `"auto"` stands for, given a rule from `_core/temperature` and its arguments."""
         assert isinstance(self.temperature, Auto)
         # A hard choice needs a direction and not a derivative, so it holds its temperature fixed.
         scores = lax.stop_gradient(scores) if self.hard else scores

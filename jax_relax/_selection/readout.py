@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.arguments.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.arithmetic.products import Products
+from jax_relax._core.arithmetic.reductions import any_in_batch
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products
-from jax_relax._core.reductions import any_in_batch
 from jax_relax._selection.choice import Choice, Outcome
 from jax_relax._selection.options import Options
 from jax_relax._selection.tables import PyTree, map_tables, mix_rows, per_query, read_rows

@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.axes import Axis
-from jax_relax._core.checks import check_key, check_real
-from jax_relax._core.implementations import is_fused
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.arguments.checks import check_key, check_real
+from jax_relax._core.arguments.implementations import is_fused
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.entmax import Entmax
 from jax_relax._methods.gumbel import Gumbel

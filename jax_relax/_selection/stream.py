@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms, rules
-from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import working_dtype
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.axes import ClassAxes
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.arithmetic.products import Products, pairwise
+from jax_relax._core.derivatives import rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products, pairwise
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._core.temperature import Auto
 from jax_relax._selection.choice import Choice, Outcome
 from jax_relax._selection.distances import Distances

@@ -12,11 +12,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import check_scores, is_inexact
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_closure
-from jax_relax._core.spared import spare_if
+from jax_relax._core.arguments.checks import check_scores, is_inexact
+from jax_relax._core.derivatives import recording, rules
+from jax_relax._core.derivatives.spared import spare_if
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_closure
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_relax._core.checks import unboxed
-from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.arguments.checks import unboxed
+from jax_relax._core.runtime.sharding import join_specs, spec_of
 
 PyTree = Any
 

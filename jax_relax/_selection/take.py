@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import (
+from jax_relax._core.arguments.checks import (
     check_flag,
     check_real,
     is_float,
@@ -13,9 +12,10 @@ from jax_relax._core.checks import (
     result_dtype,
     working_dtype,
 )
-from jax_relax._core.compiled import compiled
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._selection.tables import (
     PyTree,
     check_values,

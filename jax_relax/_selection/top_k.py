@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.axes import Axis
-from jax_relax._core.checks import check_count, check_scores
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.axes import Axis
+from jax_relax._core.arguments.checks import check_count, check_scores
+from jax_relax._core.arithmetic.reductions import class_ids
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import Logits
-from jax_relax._core.reductions import class_ids
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.choice import Choice

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.axes import Axis, ClassAxes
-from jax_relax._core.reductions import class_ids, peak
+from jax_relax._core.arguments.axes import Axis, ClassAxes
+from jax_relax._core.arithmetic.reductions import class_ids, peak
+from jax_relax._core.arithmetic.tsallis import deformed_log
+from jax_relax._core.derivatives import rules
 from jax_relax._core.rows import Rows
-from jax_relax._core.tsallis import deformed_log
 from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._methods.softmax import Softmax
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import is_positive
-from jax_relax._core.jax_internals import without_closure
+from jax_relax._core.arguments.checks import is_positive
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.jax_internals import without_closure
 from jax_relax._core.temperature import Auto
 from jax_relax._methods.softmax import Softmax
 from jax_relax._selection.options import Options

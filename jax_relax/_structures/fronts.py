@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments import checks
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._methods.names import METHODS
 from jax_relax._methods.protocol import Method, traits_of
 from jax_relax._selection.options import Options

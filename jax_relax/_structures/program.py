@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_relax._core import rules
-from jax_relax._core.checks import is_boxed, unboxed
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments.checks import is_boxed, unboxed
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options

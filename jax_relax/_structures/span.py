@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core import rules
-from jax_relax._core.checks import check_count, common_shape
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.arguments.checks import check_count, common_shape
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import broadcast_spec
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._structures.best import Best
 
 

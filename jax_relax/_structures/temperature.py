@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.temperature import held_where, is_ordinary, or_one, padding_bound
-from jax_relax._elementwise.strays import from_row_best, pooled_lead, shares
+from jax_relax._core.temperature import held_where, or_one
+from jax_relax._core.temperature.padding import is_ordinary, padding_bound
+from jax_relax._core.temperature.strays import from_row_best, pooled_lead, shares
 
 # An array of two values is a mask if they are this many times the other arrays' lead apart.
 _MASK = 1e3

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import broadcasts_to
-from jax_relax._core.compiled import compiled
+from jax_relax._core.arguments.checks import broadcasts_to
+from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options

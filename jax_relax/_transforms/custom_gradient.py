@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import recording
-from jax_relax._core.checks import is_inexact, unboxed
-from jax_relax._core.rules import with_pullback
+from jax_relax._core.arguments.checks import is_inexact, unboxed
+from jax_relax._core.derivatives import recording
+from jax_relax._core.derivatives.rules import with_pullback
 from jax_relax._transforms.gradient_entries import is_array, match_gradients, positional_names
 
 P = ParamSpec("P")

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_relax._core.checks import broadcasts_to, is_boxed, is_inexact
-from jax_relax._core.rules import batched_like
+from jax_relax._core.arguments.checks import broadcasts_to, is_boxed, is_inexact
+from jax_relax._core.derivatives.rules import batched_like
 
 
 def is_array(leaf: Any) -> bool:

@@ -9,8 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import check_flag, check_real, is_inexact, unboxed, working_dtype
+from jax_relax._core.arguments.checks import (
+    check_flag,
+    check_real,
+    is_inexact,
+    unboxed,
+    working_dtype,
+)
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.checks import working_dtype
 from jax_relax._layers.quantizers.averages import Averages
 from jax_relax._layers.quantizers.codes import QuantizerOutput
 from jax_relax._layers.quantizers.residual import Residual, default_codebooks_init

@@ -3,7 +3,7 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core.axes import Axis
+from jax_relax._core.arguments.axes import Axis
 from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.relaxed import Schedule, Temperature
 from jax_relax._selection.argmax import argmax

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import check_count
+from jax_relax._core.arguments.checks import check_count
 from jax_relax._core.temperature import Temperature
 from jax_relax._layers.relaxed import Schedule
 from jax_relax._layers.router import Router, default_kernel_init

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from kernels import interpreter
 
-from jax_relax._core.implementations import kernels_run_here
+from jax_relax._core.arguments.implementations import kernels_run_here
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

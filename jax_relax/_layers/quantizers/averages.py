@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._layers.quantizers.codes import count_codes
 
 # A code that is never chosen would otherwise decay to 0 / 0.

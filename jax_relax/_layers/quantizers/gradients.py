@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.checks import working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import broadcast_spec
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import broadcast_spec
 
 
 @compiled(broadcast_spec)

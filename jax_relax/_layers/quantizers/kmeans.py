@@ -12,11 +12,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.checks import check_key, check_real, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.checks import check_key, check_real, working_dtype
+from jax_relax._core.arithmetic.products import Products, pairwise
 from jax_relax._core.logits import nan_where
-from jax_relax._core.products import Products, pairwise
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._layers.quantizers.averages import largest_distinct
 from jax_relax._layers.quantizers.codes import count_codes
 from jax_relax._layers.tokens import Tokens, check_dtype

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_relax._core.checks import check_count, check_key, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.arguments.checks import check_count, check_key, working_dtype
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.jax_internals import without_scan3
+from jax_relax._core.runtime.sharding import join_specs, spec_of
 from jax_relax._layers.quantizers.averages import Averages
 from jax_relax._layers.quantizers.codes import QuantizerOutput, check_codes
 from jax_relax._layers.quantizers.vector import Quantizer, rows_of

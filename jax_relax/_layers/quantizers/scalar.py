@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import check_count, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.sharding import spec_of
+from jax_relax._core.arguments.checks import check_count, working_dtype
+from jax_relax._core.derivatives import recording, rules
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import spec_of
 from jax_relax._layers.quantizers.codes import (
     QuantizerOutput,
     check_codes,

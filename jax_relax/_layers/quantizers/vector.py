@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core import recording
-from jax_relax._core.checks import check_count, check_flag, concrete, working_dtype
-from jax_relax._core.compiled import compiled
-from jax_relax._core.products import check_precision
-from jax_relax._core.sharding import join_specs, spec_of
+from jax_relax._core.arguments.checks import check_count, check_flag, concrete, working_dtype
+from jax_relax._core.arithmetic.products import check_precision
+from jax_relax._core.derivatives import recording
+from jax_relax._core.runtime.compiled import compiled
+from jax_relax._core.runtime.sharding import join_specs, spec_of
 from jax_relax._core.temperature import Auto, Temperature
 from jax_relax._layers.annealing import held_at_zero
 from jax_relax._layers.quantizers.averages import Averages, update

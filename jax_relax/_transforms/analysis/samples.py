@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._elementwise.gate import gate
 from jax_relax._selection.one_hot import one_hot
 from jax_relax._transforms.analysis.dataflow import nearby
@@ -255,7 +255,7 @@ def _bits_behind(noise: Value) -> list[Step]:
 
 
 def _recorded(program: Program, step: Step) -> Sample:
-    """One of this library's hard samples: see `_core/recording.py`."""
+    """One of this library's hard samples: see `recording.py`."""
     (outcome,), steps = step.outputs, program.steps
     call = next(outer for outer in step.ancestors() if outer.helper)
     bits = [each for each in steps[call.number : step.number] if each.has(Trait.NOISE)]

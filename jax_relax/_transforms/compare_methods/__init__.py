@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
-from jax_relax._core.axes import Axis
+from jax_relax._core.arguments import checks
+from jax_relax._core.arguments.axes import Axis
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.options import Options

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_relax._core import checks
-from jax_relax._core.axes import Axis, ClassAxes
-from jax_relax._core.jax_internals import without_closure
+from jax_relax._core.arguments import checks
+from jax_relax._core.arguments.axes import Axis, ClassAxes
+from jax_relax._core.runtime.jax_internals import without_closure
 from jax_relax._methods.protocol import Method
 from jax_relax._selection.one_hot import one_hot
 

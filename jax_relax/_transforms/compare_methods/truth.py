@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_relax._core.axes import ClassAxes
+from jax_relax._core.arguments.axes import ClassAxes
 from jax_relax._transforms.compare_methods import estimates
 from jax_relax._transforms.compare_methods.problem import Problem
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._transforms.analysis.dataflow import Edges
 from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.program import Program, Step

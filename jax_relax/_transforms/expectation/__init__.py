@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._core import recording, rules
-from jax_relax._core.checks import check_count, check_flag, check_key
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.checks import check_count, check_flag, check_key
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.logits import nan_where
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.selection import Selection
 from jax_relax._transforms.expectation.jumps import Fault, see_through_stops

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jax_relax._core import recording
+from jax_relax._core.derivatives import recording
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.dataflow import Edges, blocked, nearby, routes
 from jax_relax._transforms.analysis.policy_gradients import PolicyGradients

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from jax_relax._core import recording
+from jax_relax._core.derivatives import recording
 from jax_relax._transforms.analysis import Analysis, Verdict
 from jax_relax._transforms.analysis.continuity import Continuity
 from jax_relax._transforms.analysis.dataflow import nearby

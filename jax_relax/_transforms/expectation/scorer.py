@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.expectation.keys import key_words, shared_keys
 from jax_relax._transforms.expectation.reach import Reaches, loops_around
 from jax_relax._transforms.expectation.survey import Survey

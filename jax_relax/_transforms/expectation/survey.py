@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_relax._core import recording
+from jax_relax._core.derivatives import recording
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.samples import Sample, sample_at
 from jax_relax._transforms.analysis.selection import Selection

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._order.sort import permutation_matrix
 from jax_relax._transforms.following.facts import Fact, Term
 from jax_relax._transforms.graph.program import Step, Value

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.reductions import any_in_batch, class_ids
+from jax_relax._core.arithmetic.reductions import any_in_batch, class_ids
 from jax_relax._methods.softmax import Softmax
 from jax_relax._order.rank import rank
 from jax_relax._selection.argmax import argmax as fast_argmax

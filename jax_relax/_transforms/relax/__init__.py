@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_relax._core import rules
-from jax_relax._core.axes import ClassAxes
-from jax_relax._core.checks import check_flag, working_dtype
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arguments.axes import ClassAxes
+from jax_relax._core.arguments.checks import check_flag, working_dtype
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import METHODS, as_method
 from jax_relax._methods.protocol import Method

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.program import Program, Value
 from jax_relax._transforms.tracing.arguments import Arguments, Leaf

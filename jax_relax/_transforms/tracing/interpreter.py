@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.program import Block, Step, Value
 from jax_relax._transforms.graph.rule import Trait

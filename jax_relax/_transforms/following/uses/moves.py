@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.following.facts import Fact, Term, are_counts, number, with_terms
 from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use, resized
 from jax_relax._transforms.graph import jaxprs

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.following.facts import Fact, number
 from jax_relax._transforms.following.surrogates import Scope, Surrogate, Use, attach, varied
 from jax_relax._transforms.graph import constants

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.following.facts import Fact, Group, grouped, number, with_terms
 from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use
 from jax_relax._transforms.following.uses.rows import in_sorted_order, steered

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._core import rules
-from jax_relax._core.products import Products
-from jax_relax._core.reductions import any_in_batch
+from jax_relax._core.arithmetic.products import Products
+from jax_relax._core.arithmetic.reductions import any_in_batch
+from jax_relax._core.derivatives import rules
 from jax_relax._order.ordering import Ordering
 from jax_relax._order.sort import read_in_order
 from jax_relax._selection.options import Options

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import rules
+from jax_relax._core.derivatives import rules
 from jax_relax._transforms.following.facts import Fact, Term
 from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use
 from jax_relax._transforms.following.uses.rows import in_sorted_order

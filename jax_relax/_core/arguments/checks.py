@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_relax._core.axes import ClassAxes
+from jax_relax._core.arguments.axes import ClassAxes
 
 
 def is_float(x: Any) -> bool:

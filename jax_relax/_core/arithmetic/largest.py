@@ -5,9 +5,9 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms
-from jax_relax._core.jax_internals import without_scan3
-from jax_relax._core.reductions import class_ids, first_true, peak, row_max, row_min
+from jax_relax._core.arithmetic.reductions import class_ids, first_true, peak, row_max, row_min
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.jax_internals import without_scan3
 
 # Up to this length, comparing every pair of classes is less work than a sort.
 _MAX_CLASSES_TO_COMPARE = 8
@@ -17,15 +17,10 @@ _MAX_K_TO_PEEL = 16
 _MIN_K_TO_BISECT, _MIN_SHARE_TO_BISECT = 64, 1 / 16
 
 
-def kth_largest(x: Array, k: int, axis: int = -1) -> Array:
-    """The k-th largest entry of each row, or NaN if the row holds one."""
-    return row_max(x, axis) if k == 1 else top_k(x, k, axis)[0]
-
-
 def top_k(x: Array, k: int, axis: int = -1) -> tuple[Array, Array]:
-    """`kth_largest`, and True at the `k` largest entries. Ties take the lowest indices.
+    """The k-th largest entry of each row, or NaN if it holds one, and True at the `k` largest.
 
-    The flags mean nothing in a row whose k-th largest is NaN or `-inf`.
+    Ties take the lowest indices. The flags mean nothing where the k-th largest is NaN or `-inf`.
     """
     if k == 1:
         largest, index = peak(x, axis)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jax_relax._core import recording
+from jax_relax._core.derivatives import recording
 
 
 def compiled(

@@ -8,10 +8,10 @@ At a height `d` above the floor, the weight is `(q ** bend + bend * d) ** (1 / b
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_relax._core.arithmetic.reductions import any_in_batch, row_max, row_min, row_sum
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import any_in_batch, row_max, row_min, row_sum
-from jax_relax._core.search import Tally, Threshold, find_root, quotient
-from jax_relax._core.threshold import Solution
+from jax_relax._methods.solvers.search import Tally, Threshold, find_root, quotient
+from jax_relax._methods.solvers.threshold import Solution
 
 
 def solve(logits: Logits, pivot: Array, bend: Array) -> Solution:

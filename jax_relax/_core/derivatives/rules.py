@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_relax._core.checks import is_inexact
-from jax_relax._core.jax_internals import can_transpose_checkpoints
+from jax_relax._core.arguments.checks import is_inexact
+from jax_relax._core.runtime.jax_internals import can_transpose_checkpoints
 
 # Saves its inputs for the backward pass in place of anything computed from them.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms
-from jax_relax._core.jax_internals import without_scan3
+from jax_relax._core.arithmetic.reductions import any_in_batch, row_max
 from jax_relax._core.logits import Logits, pinned
-from jax_relax._core.reductions import any_in_batch, row_max
-from jax_relax._core.search import Tally, Threshold, find_root
+from jax_relax._core.runtime import platforms
+from jax_relax._core.runtime.jax_internals import without_scan3
+from jax_relax._methods.solvers.search import Tally, Threshold, find_root
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.checks import is_float, working_dtype
+from jax_relax._core.arguments.checks import is_float, working_dtype
 
 # An integer without its remainder by this fits a float of the same width.
 _INTEGER_CUT = 2**12

@@ -1,21 +1,31 @@
 """Reductions along the class axis, each in the form that suits the platform.
 
-The axis is counted from the end, and stays in the result with size 1.
+The axis is counted from the end, and stays in the result with size 1. A CPU's fast form is a fold,
+which reduces several arrays in one pass. XLA hands a plain reduction to a library there, which
+needs its operand written to memory first and is called once for each row.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core import platforms
-from jax_relax._core.folds import Parts, Rule, fold, fold_at_once
-from jax_relax._core.rules import batched_like, protected
+from jax_relax._core.derivatives.rules import batched_like, protected
+from jax_relax._core.runtime import platforms
 
 # Past this length, a CPU's library call is the faster way to a plain sum.
 _MAX_CLASSES_TO_FOLD_SUMS = 32
+# The compiler vectorises a fold across rows only while it can unroll it, so longer rows are folded
+# in groups. That also keeps the rounding error of a sum small. All three sizes were measured.
+_MAX_CLASSES_TO_SLICE = 2
+_MAX_CLASSES_AT_ONCE = 16
+_GROUP_SIZE = 8
+
+Parts = tuple[Array, ...]
+Rule = Callable[[Parts, Parts], Parts]
 
 
 def class_ids(x: Array, axis: int = -1) -> Array:
@@ -47,7 +57,7 @@ def _folded_sums(parts: Parts, axis: int) -> Parts:
     def folded(parts: Parts) -> Parts:
         if len(parts) == 1:
             return _fold_with_ids(lambda a, b: (a[0] + b[0], a[1] | b[1]), parts[0], 0, axis)[:1]
-        return fold(lambda a, b: tuple(map(lax.add, a, b)), parts, (0,) * len(parts), axis)
+        return _fold(lambda a, b: tuple(map(lax.add, a, b)), parts, (0,) * len(parts), axis)
 
     return _together(platforms.on_cpu(folded, lambda parts: _plain_sums(parts, axis), parts))
 
@@ -73,7 +83,7 @@ def _fold_with_ids(rule: Rule, x: Array, start: Any, axis: int) -> Parts:
     It would otherwise be left with a plain reduction again.
     """
     ids = jnp.broadcast_to(class_ids(x, axis), x.shape)
-    result, index = fold(rule, (x, ids), (start, x.shape[axis] - 1), axis)
+    result, index = _fold(rule, (x, ids), (start, x.shape[axis] - 1), axis)
     return jnp.where(index < 0, 0, result), index
 
 
@@ -131,8 +141,8 @@ def _fold_maxima(rule: Rule, parts: Parts, axis: int) -> Parts:
         return fold(rule, parts, (-jnp.inf,) * len(parts), axis)
 
     if not platforms.is_whole(parts[0], axis):
-        return by(fold_at_once)
-    return platforms.on_cpu(lambda: by(fold), lambda: by(fold_at_once))
+        return by(_fold_at_once)
+    return platforms.on_cpu(lambda: by(_fold), lambda: by(_fold_at_once))
 
 
 def first_true(flags: Array, axis: int = -1) -> Array:
@@ -161,18 +171,28 @@ def centred(weights: Array, vector: Array, axis: int) -> Parts:
     from the mean is a confident choice's whole gradient, and is kept to full relative precision.
     Whatever `vector` holds at a weight of zero affects that entry alone.
     """
-    for_cpu = functools.partial(_centred_in_one_pass, fold, axis=axis)
+    for_cpu = functools.partial(_centred_in_one_pass, _fold, axis=axis)
     for_others = twice = functools.partial(_centred_twice, axis=axis)
     if not platforms.is_whole(weights, axis):
         for_cpu = twice
     if not platforms.is_fusable(weights, axis):
-        for_others = functools.partial(_centred_in_one_pass, fold_at_once, axis=axis)
+        for_others = functools.partial(_centred_in_one_pass, _fold_at_once, axis=axis)
     return _together(platforms.on_cpu(for_cpu, for_others, weights, vector))
 
 
 @centred.defjvp
 def _(axis: int, primals: Parts, tangents: Parts) -> tuple[Parts, Parts]:
     return jax.jvp(lambda w, v: _together(_centred_twice(w, v, axis)), primals, tangents)
+
+
+def jacobian_product(slope: Array, vector: Array, axis: int, *, normalise: bool = False) -> Array:
+    """`(diag(s) - s s^T / sum(s)) @ vector`, ignoring whatever `vector` holds where `s` is 0.
+
+    With `normalise`, `s` is `slope / sum(slope)`.
+    """
+    deviation, total = centred(slope, vector, axis)
+    product = slope * jnp.where(slope == 0, 0, deviation)
+    return product * (1 / total) if normalise else product
 
 
 def _centred_twice(weights: Array, vector: Array, axis: int) -> Parts:
@@ -210,3 +230,37 @@ def any_in_batch(flags: Array) -> Array:
 @any_in_batch.def_vmap
 def _(axis_size: int, in_batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags), False
+
+
+def _fold(rule: Rule, parts: Parts, start: tuple[Any, ...], axis: int) -> Parts:
+    """Folds each row as a tree, in the form that a CPU vectorises."""
+    classes = parts[0].shape[axis]
+    if classes <= _MAX_CLASSES_TO_SLICE:
+        slices = (jnp.split(x, classes, axis) for x in parts)
+        return functools.reduce(rule, zip(*slices, strict=True))
+    if classes <= _MAX_CLASSES_AT_ONCE:
+        return _fold_at_once(rule, parts, start, axis)
+    groups, rest = divmod(classes, _GROUP_SIZE)
+    # Neighbours share a group, except in a last axis with a remainder, where they do not vectorise.
+    strided = axis == -1 and rest > 0
+    sizes, within = ((_GROUP_SIZE, groups), axis - 1) if strided else ((groups, _GROUP_SIZE), axis)
+
+    def grouped(x: Array) -> Array:
+        x = lax.slice_in_dim(x, 0, classes - rest, axis=axis)
+        return x.reshape(*x.shape[:axis], *sizes, *x.shape[x.ndim + axis + 1 :])
+
+    each = _fold_at_once(rule, tuple(map(grouped, parts)), start, within)
+    each = tuple(x.squeeze(within) for x in each)
+    if rest:
+        tail = tuple(lax.slice_in_dim(x, classes - rest, classes, axis=axis) for x in parts)
+        tail = _fold_at_once(rule, tail, start, axis)
+        each = tuple(jnp.concatenate(pair, axis) for pair in zip(each, tail, strict=True))
+    # Never by slices, which XLA would merge again for every entry that reads the result.
+    return (_fold if groups > _MAX_CLASSES_TO_SLICE else _fold_at_once)(rule, each, start, axis)
+
+
+def _fold_at_once(rule: Rule, parts: Parts, start: tuple[Any, ...], axis: int) -> Parts:
+    """Folds each row in a single reduction. `start` holds the rule's neutral numbers."""
+    initial = tuple(jnp.asarray(value, x.dtype) for value, x in zip(start, parts, strict=True))
+    reduced = lax.reduce(parts, initial, rule, [parts[0].ndim + axis])
+    return tuple(jnp.expand_dims(x, axis) for x in reduced)

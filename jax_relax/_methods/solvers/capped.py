@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_relax._core.arithmetic.reductions import any_in_batch, folded_row_sums
 from jax_relax._core.logits import Logits
-from jax_relax._core.reductions import any_in_batch, folded_row_sums
 
 # Every pass but the last caps a class, so `k` of them are enough. These few need no loop.
 _MAX_K_TO_UNROLL = 3

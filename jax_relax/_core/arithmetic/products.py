@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_relax._core import platforms, rules
-from jax_relax._core.checks import working_dtype
+from jax_relax._core.arguments.checks import working_dtype
+from jax_relax._core.derivatives import rules
+from jax_relax._core.runtime import platforms
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.reductions import any_in_batch, row_sums
+from jax_relax._core.arithmetic.reductions import any_in_batch, row_sums
 
 
 class Threshold(NamedTuple):

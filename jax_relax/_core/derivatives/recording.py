@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_relax._core.checks import is_inexact
+from jax_relax._core.arguments.checks import is_inexact
 
 T = TypeVar("T")
 

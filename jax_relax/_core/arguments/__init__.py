@@ -1,0 +1,1 @@
+"""Checks of what callers pass, and the class axes that they name."""

@@ -1,0 +1,1 @@
+"""Derivative rules, and the marks by which `expectation` finds a hard step."""

@@ -1,0 +1,1 @@
+"""What depends on JAX itself: compiling, platforms, meshes, pytrees and its internals."""
