@@ -24,7 +24,7 @@ _SCORES_PER_CHUNK = 2**27
 _FEWEST_QUERIES = 64
 # Under a causal mask, chunks see one of this many lengths of keys. Each is compiled for itself,
 # and `n` of them leave `(1 + 1 / n) / 2` of the work.
-_MOST_BANDS = 3
+_MOST_BANDS = 5
 _FEWEST_CHUNKS_IN_A_BAND = 4
 
 

@@ -44,6 +44,7 @@ def _tangent(sums: Sides, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> S
     return earlier + left - before * moved, later + right + after * moved
 
 
+@jax.jit  # Traced once, for the value and for its tangent.
 def _both_ways(points: Points, rightward: Array, leftward: Array) -> Sides:
     """Sums `rightward` over the items before each one, and `leftward` over those after it."""
     return platforms.on_cpu(_by_scanning, _by_pairs, points, rightward, leftward)

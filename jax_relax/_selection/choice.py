@@ -55,7 +55,7 @@ class Choice:
 
         Calls that differ in `slot` share their noise but sample independently in `choose`.
         """
-        if options.may_jump and not options.draws_hard_sample:
+        if recording.is_on() and options.may_jump and not options.draws_hard_sample:
             logits = recording.hard_step(logits, None if options.hard else options.key)
         clean, method = logits, options.per_row(options.method, logits.dtype)
         if options.traits.adds_noise:
