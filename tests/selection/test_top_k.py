@@ -89,8 +89,8 @@ def test_each_slot_is_gather_without_the_earlier_winners(method, hard):
     assert not actual[0][0, :, 2].any()
 
 
-# One for each way to search: comparing, peeling or sorting, sorting, and bisecting.
-SEARCHES = [(4, 2), (8, 7), (40, 5), (300, 20), (256, 64), (257, 200)]
+# One for each way to search: comparing, peeling or sorting, sorting, pruning and bisecting.
+SEARCHES = [(4, 2), (8, 7), (40, 5), (300, 20), (1024, 3), (256, 64), (257, 200)]
 
 
 @pytest.mark.parametrize("axis", [-1, 0])

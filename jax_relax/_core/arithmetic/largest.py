@@ -15,6 +15,8 @@ _MAX_CLASSES_TO_COMPARE = 8
 _MAX_K_TO_PEEL = 16
 # A CPU's `lax.top_k` keeps a heap, which loses to bisection once it is large and busy.
 _MIN_K_TO_BISECT, _MIN_SHARE_TO_BISECT = 64, 1 / 16
+# Where few are chosen, most groups of classes can be ruled out by their maxima.
+_GROUP_SIZE, _MIN_CLASSES_FOR_EACH_TO_PRUNE = 16, 128
 
 
 def top_k(x: Array, k: int, axis: int = -1) -> tuple[Array, Array]:
@@ -53,13 +55,33 @@ def _by_comparing(x: Array, k: int, axis: int) -> tuple[Array, Array]:
 
 
 def _by_sorting(x: Array, k: int, axis: int) -> tuple[Array, Array]:
-    # `lax.top_k` goes by the sign bit, which would put -0.0 below 0.0 and some NaNs last.
-    found = lax.top_k(jnp.moveaxis(jnp.where(x < 0, x, jnp.abs(x)), axis, -1), k)
+    rows = jnp.moveaxis(x, axis, -1)
+    plain, pruned = (functools.partial(search, k=k) for search in (_sorted, _sorted_in_groups))
+    can_prune = platforms.is_whole(x, axis) and x.shape[axis] % _GROUP_SIZE == 0
+    is_sparse = can_prune and x.shape[axis] >= _MIN_CLASSES_FOR_EACH_TO_PRUNE * k
+    found = platforms.on_cpu(pruned, plain, rows) if is_sparse else plain(rows)
     best, ids = (jnp.moveaxis(part, -1, axis) for part in found)
     # Reductions, because slicing the result makes XLA fall back to a full sort.
     kth = row_min(best, axis)
     last = jnp.where(best == kth, ids, 0).max(axis, keepdims=True)
     return kth, _up_to(x, kth, last, axis)
+
+
+def _sorted(x: Array, k: int) -> tuple[Array, Array]:
+    # `lax.top_k` goes by the sign bit, which would put -0.0 below 0.0 and some NaNs last.
+    best, ids = lax.top_k(jnp.where(x < 0, x, jnp.abs(x)), k)
+    return best, ids
+
+
+def _sorted_in_groups(x: Array, k: int) -> tuple[Array, Array]:
+    """The `k` largest lie in the `k` groups of neighbours that have the largest maxima."""
+    groups = x.reshape(*x.shape[:-1], x.shape[-1] // _GROUP_SIZE, _GROUP_SIZE)
+    # Back in their own order, so that a tie still goes to the lowest index.
+    chosen = jnp.sort(_sorted(row_max(groups)[..., 0], k)[1])
+    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2, mode="clip")
+    best, ids = _sorted(lax.collapse(members, x.ndim - 1), k)
+    group = jnp.take_along_axis(chosen, ids // _GROUP_SIZE, axis=-1, mode="clip")
+    return best, group * _GROUP_SIZE + ids % _GROUP_SIZE
 
 
 def _by_bisecting(x: Array, k: int, axis: int) -> tuple[Array, Array]:
