@@ -56,9 +56,11 @@ FORMS = {
     "one_hot": (at_1(rx.one_hot), rows(1024), {}, (6.0, 5, 0)),
     "channels": (at_1(rx.one_hot, axis=1), Type((24, 21, 256, 256), "float32"), {}, (8.8, 6, 0)),
     "gumbel_softmax": (at_1(rx.gumbel_softmax, KEY, hard=True), rows(1024), {}, (8.0, 9, 0)),
-    "k_hot": (at_1(rx.k_hot, k=8), rows(256), {}, (11.9, 19, 1)),
+    "k_hot": (at_1(rx.k_hot, k=8), rows(256), {}, (8.8, 12, 1)),
     "gate": (at_1(rx.gate), rows(1024), {}, (5.0, 2, 0)),
-    "rank": (at_1(rx.rank), rows(1024), {}, (122.3, 32, 0)),
+    "rank": (at_1(rx.rank), rows(1024), {}, (61.7, 47, 0)),
+    "sort": (at_1(rx.sort), rows(1024), {}, (121.4, 59, 0)),
+    "two channels": (at_1(rx.sparsemax, axis=1), Type((64, 2, 512, 512), "f4"), {}, (8.0, 3, 0)),
 }
 
 
