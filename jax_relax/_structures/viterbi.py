@@ -39,8 +39,8 @@ def viterbi(
 
     A sparse method makes most marginals exactly 0. Its result depends on the order of the maxima,
     so tied structures need not share equally. The methods that are not named below have no meaning
-    for a structure, and are refused. `temperature="auto"` fits one temperature to each instance, by
-    the rule of `one_hot` over all its allowed entries.
+    for a structure, and are refused. `temperature="auto"` fits one temperature to each instance. It
+    is the larger of those that `one_hot` would fit to the steps' emissions and to the transitions.
 
     Lafferty, McCallum and Pereira (2001), Conditional Random Fields; Mensch and Blondel (2018),
     [Differentiable Dynamic Programming](https://arxiv.org/abs/1802.03676).
