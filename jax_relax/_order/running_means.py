@@ -39,7 +39,7 @@ def _cluster_centre(points: Points, values: Array, live: Array) -> Array:
 def soft_sorted(x: Array, ordering: Ordering) -> Array:
     """The soft sort of the scores `[..., N]` themselves, given in their hard order."""
     centre = _cluster_centre if ordering.items.residues is None else _row_centre
-    soft = functools.partial(_soft, centre=centre)
+    soft = functools.partial(_soft, centre)
     rule = rules.register(soft, forward_mode=ordering.options.forward_mode)
     return rule(x[..., None], ordering.points, ordering.outcome(ordering.slots))[..., 0]
 
@@ -54,21 +54,23 @@ def read_sorted(table: Array, ordering: Ordering) -> Array:
     if hard and not is_inexact(table):
         return read_rows(table, index)
 
+    soft = functools.partial(_soft, _row_centre)
+
     def surrogate(taken: Array, points: Points, outcome: Outcome) -> Array:
         values = rules.skip_cotangent(taken, forward_mode=forward_mode)
         return taken + (
-            _soft(values, points, outcome) - _soft(values, lax.stop_gradient(points), outcome)
+            soft(values, points, outcome) - soft(values, lax.stop_gradient(points), outcome)
         )
 
     if hard:
         rule = rules.register_hard(_settled, surrogate, forward_mode=forward_mode)
     else:
-        rule = rules.register(_soft, forward_mode=forward_mode)
+        rule = rules.register(soft, forward_mode=forward_mode)
     taken = read_rows(table.astype(working_dtype(table.dtype, points.rate.dtype)), index)
     return rule(taken, points, outcome).astype(result_dtype(table))
 
 
-def _soft(taken: Array, points: Points, outcome: Outcome, centre: Centre = _row_centre) -> Array:
+def _soft(centre: Centre, taken: Array, points: Points, outcome: Outcome) -> Array:
     return outcome.poison(_means(points, taken, ~outcome.exhausted, centre))
 
 
