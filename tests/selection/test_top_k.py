@@ -108,6 +108,15 @@ def test_hard_k_hot_is_a_stable_sort_under_ties_zeros_and_infinities(classes, k,
     np.testing.assert_array_equal(np.moveaxis(actual, axis, -1), expected)
 
 
+@pytest.mark.parametrize(("classes", "k"), SEARCHES)
+def test_subnormals_leave_k_winners(classes, k):
+    """Whether a device tells them from zero is its own affair."""
+    logits = np.zeros((9, classes), np.float32)
+    logits[:, -1] = np.repeat(np.float32([1e-40, -1e-40, 0]), 3)
+    logits[:, min(classes, 16) - 1] = np.tile(np.float32([1e-40, -1e-40, 0]), 3)
+    np.testing.assert_array_equal(np.sum(np.asarray(rx.k_hot(logits, k)), axis=-1), k)
+
+
 @pytest.mark.parametrize("k", [2, 3, 4, 30])
 def test_soft_k_hot_when_each_pass_caps_a_single_class(k):
     logits = np.float32([[0.3], [0.7], [1.5], [4]]) * np.arange(32, dtype=np.float32)

@@ -68,8 +68,9 @@ def _by_sorting(x: Array, k: int, axis: int) -> tuple[Array, Array]:
 
 
 def _sorted(x: Array, k: int) -> tuple[Array, Array]:
-    # `lax.top_k` goes by the sign bit, which would put -0.0 below 0.0 and some NaNs last.
-    best, ids = lax.top_k(jnp.where(x < 0, x, jnp.abs(x)), k)
+    # `lax.top_k` goes by the bits, which would put some NaNs last, and tell apart numbers that
+    # compare as equal: the two zeros, and subnormals where a device flushes them.
+    best, ids = lax.top_k(jnp.where(x == 0, 0, jnp.where(x < 0, x, jnp.abs(x))), k)
     return best, ids
 
 
