@@ -66,8 +66,10 @@ class PairMap(Map):
     def backward(self, logits: Logits, pivot: Array, cotangent: Array) -> Cotangents:
         within, lead = self._lead(logits, pivot)
         slope = jnp.where(within, self.curve.slope(lead), 0)
-        cotangent = jnp.where(slope == 0, 0, cotangent)
-        d_scores = slope * (cotangent - jnp.flip(cotangent, logits.axis))
+        # As in a longer row, a cotangent that is not finite reaches just the classes with weight.
+        has_weight = (slope > 0) | (logits.fixed == pivot)
+        cotangent = jnp.where(has_weight, cotangent, 0)
+        d_scores = jnp.where(has_weight, slope * (cotangent - jnp.flip(cotangent, logits.axis)), 0)
         return Cotangents(*logits.pull_scores(d_scores, pivot))
 
     def _lead(self, logits: Logits, pivot: Array) -> tuple[Array, Array]:

@@ -48,6 +48,13 @@ def test_two_classes_are_as_three_with_one_masked(method, axis):
         np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-30)
 
 
+@pytest.mark.parametrize("method", ["softmax", "sparsemax"])
+def test_a_nan_value_reaches_the_gradient_of_a_sure_choice_of_two(method):
+    values, logits = np.float32([np.nan, 1]), np.float32([[200, 0], [0, -np.inf], [-np.inf, 0]])
+    gradient = jax.grad(lambda x: rx.gather(values, x, method=method).sum())(logits)
+    np.testing.assert_array_equal(gradient, [[np.nan, 0], [np.nan, 0], [0, 0]])
+
+
 @given(
     logits=arrays(np.float32, 40, elements=st.floats(-3, 3, width=32, allow_subnormal=False)),
     alpha=st.floats(1, 2, width=32),
