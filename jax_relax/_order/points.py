@@ -43,7 +43,8 @@ class Points(NamedTuple):
         distance = self.positions - earlier.positions
         if self.residues is not None and earlier.residues is not None:
             distance += self.residues - earlier.residues
-            distance -= lax.stop_gradient(jnp.minimum(distance, 0))
+            # Clipped, since a pair that is not counted can be `-inf` apart.
+            distance -= lax.stop_gradient(jnp.clip(distance, jnp.finfo(distance.dtype).min, 0))
         return distance
 
     def gap_from(self, earlier: "Points", counted: Array | bool = True) -> Array:

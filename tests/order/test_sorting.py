@@ -369,6 +369,7 @@ def test_the_soft_median_has_a_symmetric_gradient():
     ("call", "message"),
     [
         (lambda x: rx.rank(x, method="entmax15"), "rank has no meaning for .*entmax15"),
+        (lambda x: rx.rank(x, method=rx.Entmax(1.3)), r"rank has no meaning for Entmax\."),
         (lambda x: rx.sort(x, method="reinmax", hard=True, key=KEY), "ReinMax draws a single"),
         (lambda x: rx.quantile(x, 50), "q must be from 0 to 1"),
         (lambda x: rx.sort_by(np.zeros(4), x), "No batch_dims fits"),
@@ -386,3 +387,10 @@ def test_the_quantiles_of_a_scalar_are_that_scalar(keepdims):
     found = rx.quantile(x, q, keepdims=keepdims)
     np.testing.assert_array_equal(found, np.float32([3, 3]), strict=True)
     assert jax.grad(rx.median)(x) == 1
+
+
+def test_no_step_makes_a_nan_between_noisy_infinities(gpu_form):
+    scores = np.float32([np.inf, 0, -np.inf])
+    with jax.disable_jit(), jax.debug_nans(True):
+        ranks = rx.rank(scores, method="gumbel_softmax", temperature=1.0, key=KEY)
+    assert_close(ranks, [2, 1, 0])
