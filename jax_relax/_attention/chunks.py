@@ -61,7 +61,7 @@ def _in_chunks(call: Call, operands: Operands, count: int) -> Array:
         return rules.recomputed(lambda operands: dense.attend(call, operands)[0])(operands)
     queries, keys = call.shape[-2:]
     size = math.ceil(queries / count)
-    left, right = call.limits.reach(max(queries, keys))
+    left, right = _reach(call)
     has_queries = jax.tree.map(lambda x: x.shape[-2] == queries, operands)
     per_key = {name: False for name in dense.PER_KEY if getattr(operands, name) is not None}
     is_own = has_queries._replace(**per_key)
@@ -99,6 +99,14 @@ def _in_chunks(call: Call, operands: Operands, count: int) -> Array:
 
     bands = _bands(count, size, keys, left, right)
     return _joined(jnp.concatenate([band(*each) for each in bands]), queries)
+
+
+def _reach(call: Call) -> tuple[int, int]:
+    """How far to the left and to the right of a query its keys must be scored."""
+    length, traits = max(call.shape[-2:]), call.options.traits
+    # A user's hooks may read the number of keys or their places, so they are given whole rows.
+    is_entmax = traits.alpha is not None and not traits.draws_sample
+    return call.limits.reach(length) if is_entmax else (length, length)
 
 
 def _bands(count: int, size: int, keys: int, left: int, right: int) -> list[tuple[range, int]]:

@@ -50,7 +50,8 @@ class Entmax(Mapped):
                 f"alpha must be finite and at least 1, got {self.alpha}. "
                 "Use 1 for softmax, 2 for sparsemax, or a value between."
             )
-        if not isinstance(self.alpha, int | float) or self.alpha > 2:
+        # A subclass would lose its own hooks.
+        if type(self) is not Entmax or not isinstance(self.alpha, int | float) or self.alpha > 2:
             return self
         closed_forms = {1: Softmax(), 1.5: _Entmax15(), 2: Sparsemax()}
         return closed_forms.get(self.alpha, _EntmaxBelow2(self.alpha))
@@ -68,6 +69,10 @@ class Entmax(Mapped):
 @dataclasses.dataclass(frozen=True)
 class _EntmaxBelow2(Entmax):
     """Entmax at an alpha that is known to need only the ordinary solver."""
+
+    def checked(self) -> Method:
+        # Its alpha may have been replaced or trained since.
+        return Entmax(self.alpha).checked()
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return EntmaxMap(self.alpha)

@@ -141,7 +141,8 @@ def traits_of(method: Method) -> Traits:
         traits = traits._replace(adds_noise=True, samples_softmax=False)
     if overrides(method, declarer, "choose"):
         traits = traits._replace(chooses=True, samples_softmax=False)
-    if overrides(method, declarer, "weights"):
+    # A closed form or a kernel would call neither.
+    if overrides(method, declarer, "weights", "is_valid"):
         traits = traits._replace(alpha=None, second_order=False)
     return traits
 

@@ -66,7 +66,8 @@ class Choice:
             # `sample_mean` folds small numbers into the key, so slots count down from the top.
             key = options.key
             key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(slot))
-            index = hooks.choose(*lax.stop_gradient((method, logits)), pivot, key)
+            kth = pivot if logits.k == 1 else logits.pivot()
+            index = hooks.choose(*lax.stop_gradient((method, logits)), kth, key)
         if recording.is_on() and options.draws_hard_sample:
             index, method, logits = _recorded(options, clean, index, method, logits)
         winners = None

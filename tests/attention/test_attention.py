@@ -1,5 +1,6 @@
 """`dot_product_attention` in XLA, against float64 and against its namesake in `jax.nn`."""
 
+import dataclasses
 import functools
 
 import jax
@@ -132,6 +133,21 @@ def test_chunks_skip_only_the_keys_that_they_cannot_see(keys, is_causal, window,
     seen = mask & (-left <= offsets) & (offsets <= (0 if is_causal else right))
     function = attention(mask=mask, is_causal=is_causal, local_window_size=window)
     assert_close(with_cotangents(function, inputs), attention_by_oracle(inputs, seen=seen), 3e-5)
+
+
+def test_chunks_give_a_users_method_whole_rows(tiny_chunks):
+    @dataclasses.dataclass(frozen=True)
+    class SharperWithLength(rx.Method):
+        def weights(self, rows):
+            return jax.nn.softmax(rows.scores * np.log(rows.scores.shape[-1]))
+
+    query, key, value = normal(0, 3, 12, 1, 4)
+    result = rx.dot_product_attention(
+        query, key, value, local_window_size=2, method=SharperWithLength()
+    )
+    scores = np.float64(query[:, 0] @ key[:, 0].T) / 2 * np.log(12)
+    is_near = np.abs(np.arange(12) - np.arange(12)[:, None]) <= 2
+    assert_close(result[:, 0], oracles.softmax(np.where(is_near, scores, -np.inf)) @ value[:, 0])
 
 
 def test_keys_and_values_may_be_grouped_differently():

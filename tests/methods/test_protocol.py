@@ -100,6 +100,44 @@ def test_a_subclass_of_a_built_in_method_keeps_its_own_hooks(axis):
     assert_close(run(Tilted()), oracles.softmax((logits + np.arange(3)) / 2))
 
 
+@pytest.mark.parametrize("alpha", [1, 1.3, 1.5, 2])
+def test_a_subclass_of_entmax_keeps_its_own_hooks(alpha):
+    @dataclasses.dataclass(frozen=True)
+    class Even(rx.Entmax):
+        def weights(self, rows):
+            return jnp.full_like(rows.scores, 0.5)
+
+    assert_close(rx.one_hot(np.float32([0, 1]), method=Even(alpha), hard=False), [0.5, 0.5])
+
+
+def test_a_checked_entmax_may_be_given_a_steep_alpha():
+    assert dataclasses.replace(rx.Entmax(1.3).checked(), alpha=3).checked() == rx.Entmax(3)
+
+
+def test_a_closed_form_does_not_skip_a_subclasses_is_valid():
+    @dataclasses.dataclass(frozen=True)
+    class Limited(rx.Softmax):
+        limit: float
+
+        def is_valid(self):
+            return self.limit > 0
+
+    gates = rx.gate(np.zeros(2), method=Limited(np.float32([1, -1])), hard=False)
+    np.testing.assert_array_equal(gates, [0.5, np.nan])
+
+
+def test_choose_sees_the_kth_largest_logit_as_its_pivot():
+    @dataclasses.dataclass(frozen=True)
+    class AtPivot(rx.Softmax):
+        def choose(self, rows):
+            return jnp.argmax(rows.scores == 0, axis=-1, keepdims=True)
+
+        def weights(self, rows):
+            return 2 * rows.one_hot
+
+    assert_close(rx.k_hot(np.float32([0, 1, 2]), 2, method=AtPivot(), hard=False), [0, 2, 0])
+
+
 @dataclasses.dataclass(frozen=True)
 class Wrapper(rx.Method):
     """Runs a built-in method through its public hooks alone."""
