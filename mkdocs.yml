@@ -54,5 +54,5 @@ nav:
       - Numerical contract: contract.md
       - Training results: results.md
       - Performance: performance.md
-      - Cards: cards.md
+      - GPUs and TPUs: cards.md
       - Architecture: architecture.md
