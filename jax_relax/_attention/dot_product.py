@@ -36,7 +36,9 @@ def dot_product_attention(
     For each head, `method((scale * query @ key.T + bias) / temperature) @ value`.
 
     The arguments that hide keys combine. An additive mask belongs in `bias`: as `mask` it is an
-    error, or gives NaN if it is traced. The scores outside a window are still computed.
+    error, or gives NaN if it is traced.
+
+    Long causal or windowed attention skips most of the scores that it hides.
 
     Past `2 ** 20` scores on a CPU, and `2 ** 27` elsewhere, the queries are taken in chunks, which
     the backward pass scores again. A symbolic length, in `jax.export`, is not chunked. A dense mask
