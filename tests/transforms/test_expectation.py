@@ -11,6 +11,7 @@ import pytest
 from checking import assert_close
 from flax import nnx
 from jax import lax
+from jax.scipy import stats
 from transforms.models import place_of, quick_jit
 
 import jax_relax as rx
@@ -446,6 +447,40 @@ def clipped_to_zero(key, s):
     return T @ (jax.nn.relu(noisy(key, s)) == 0)
 
 
+def empty_queue(key, s):
+    def step(queue, key):
+        return (jnp.maximum(noisy(key, queue), 0),) * 2
+
+    return jnp.mean(lax.scan(step, s, jax.random.split(key))[1] == 0)
+
+
+def out_of_stock(key, s):
+    return T @ (jax.nn.relu(noisy(key, s)) <= 0)
+
+
+def beyond_a_pole(key, s):
+    return T @ (1 / jnp.tanh(noisy(key, s)) >= 0)
+
+
+def outside_the_support(key, s):
+    return jax.nn.logsumexp(jnp.where(noisy(key, s) < 0, -jnp.inf, s))
+
+
+def gated_step(key, s):
+    gate = lax.erfc(jax.random.normal(jax.random.fold_in(key, 1)))
+    return jnp.where(gate * noisy(key, s) > 0, s + 1, 0).sum()
+
+
+def first_passage(key, s):
+    def is_below(state):
+        return state[0].sum() < 3
+
+    def step(state):
+        return noisy(jax.random.fold_in(key, state[1]), state[0]), state[1] + 1
+
+    return lax.while_loop(is_below, step, (s, 0))[1]
+
+
 def wrapped(key, s):
     return (noisy(key, s) % 1).sum()
 
@@ -679,6 +714,12 @@ def another_key(key, s):
     [
         (piecewise, "where", "not known"),
         (clipped_to_zero, "==", "not known"),
+        (empty_queue, "==", "not known"),
+        (out_of_stock, "<=", "not known"),
+        (beyond_a_pole, ">=", "not known"),
+        (outside_the_support, "< 0", "not known"),
+        (gated_step, "> 0", "not known"),
+        (first_passage, "< 3", "not known"),
         (wrapped, "%", "not known"),
         (fraction, "floor", "not known"),
         (after_layers, "argmax", "not known"),
@@ -846,6 +887,103 @@ def test_an_added_log_probability_is_no_policy_gradient():
     assert_unbiased(lambda key, s: loss(s, in_calls(categorical, key, s)), exact)
 
 
+def episode(key, s, draw=categorical):
+    """It ends at the first action 0. Returns the end's position, and each step's records."""
+
+    def step(state, key):
+        position, running = state
+        action = draw(key, logits := s * (1 + position))
+        records = running, action == 0, jax.nn.log_softmax(logits)[action]
+        return (position + running * action, running & (action != 0)), records
+
+    (position, _), records = lax.scan(step, (0, True), jax.random.split(key, 2))
+    return position, *records
+
+
+def drawn_by_us(key, logits):
+    return rx.argmax(logits, key=key, **DRAWN).astype(int)
+
+
+BONUSES = {
+    "where": lambda running, ends, logs: jnp.where(running, logs, 0).sum(),
+    "a mean": lambda running, ends, logs: jnp.sum(running / running.sum() * logs),
+    "stopped": lambda running, ends, logs: lax.stop_gradient(1.0 * running) @ logs,
+    "a discount": lambda running, ends, logs: jnp.cumprod(0.9 * (1 - ends)) @ logs,
+    "with data": lambda running, ends, logs: jnp.sum(T[:2] * running * logs),
+}
+
+
+@pytest.mark.parametrize("draw", [categorical, drawn_by_us])
+@pytest.mark.parametrize("name", BONUSES)
+def test_a_mask_on_an_added_log_probability_is_no_reward(name, draw):
+    def fn(key, s):
+        position, *records = episode(key, s, draw)
+        return BONUSES[name](*records) - position
+
+    assert jax.eval_shape(jax.grad(rx.expectation(fn), 1), KEY, S).shape == (3,)
+
+
+def test_a_masked_bonus_on_an_episode_in_distrax():
+    def fn(key, s):
+        position, running, _, logs = episode(
+            key, s, lambda key, logits: distrax().Categorical(logits).sample(seed=key)
+        )
+        return running @ logs - position
+
+    def loss(s, pair):
+        second = jax.nn.log_softmax(s * (1 + pair[0]))[pair[1]] - pair[1]
+        return jax.nn.log_softmax(s)[pair[0]] - pair[0] + (pair[0] != 0) * second
+
+    exact = enumerated(lambda s, x: softmax(s)[x[0]] * softmax(s * (1 + x[0]))[x[1]], loss, PAIRS)
+    assert_unbiased(fn, exact)
+
+
+@pytest.mark.parametrize(
+    ("draw", "loss"),
+    [
+        (categorical, lambda end, running, logs: (end == 2) * (running @ logs)),
+        (categorical, lambda end, running, logs: ((end == 2) - 0.5) * logs.sum() + end),
+        (categorical, lambda end, running, logs: lax.cumsum(1.0 * running) @ logs + end),
+        (drawn_by_us, lambda end, running, logs: (lax.stop_gradient(1.0 * end) * running) @ logs),
+    ],
+    ids=["success", "less a baseline", "steps survived", "with a mask"],
+)
+def test_flags_may_yet_be_a_reward(draw, loss):
+    def fn(key, s):
+        position, running, _, logs = episode(key, s, draw)
+        return loss(position, running, logs)
+
+    with pytest.raises(ValueError, match="REINFORCE"):
+        jax.eval_shape(jax.grad(rx.expectation(fn), 1), KEY, S)
+
+
+def flipped(key, s):
+    return T @ bernoulli(key, chances(s))
+
+
+def chosen(key, s):
+    return table(choice(key, 3, p=softmax(s)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "line"),
+    [(another_key, "categorical"), (flipped, "bernoulli"), (chosen, "choice"), (probit, "> 0")],
+)
+def test_a_step_that_relax_revives_is_refused_on_noise(fn, line):
+    relaxed, place = rx.relax(fn, ops="all"), place_of(fn, line)
+    with pytest.raises(ValueError, match=f"at {place}: .*Drop rx.relax"):
+        jax.eval_shape(jax.grad(rx.expectation(relaxed), 1), KEY, S)
+    assert jax.eval_shape(jax.grad(rx.expectation(relaxed, skip=place), 1), KEY, S).shape == (3,)
+
+
+@pytest.mark.filterwarnings("ignore:relax")
+def test_relax_may_revive_the_steps_that_no_noise_reaches():
+    def fn(key, s):
+        return table(s.argmax()) * flipped(key, s)
+
+    assert_unbiased(rx.relax(fn), lambda s: rx.gather(T, s) * (T @ chances(s)))
+
+
 def test_reinforce_by_hand_counts_once_if_it_is_skipped():
     assert_unbiased(reinforce, lambda s: -softmax(s) @ T, skip=place_of(reinforce, "categorical"))
 
@@ -904,6 +1042,16 @@ ORDINARY = {name: getattr(jax.nn, name) for name in ACTIVATIONS.split()} | {
     "logaddexp": lambda x: jnp.logaddexp(x, x**2),
     "simplex": lambda x: optax.projections.projection_simplex(x[0]),
     "distrax": lambda x: distrax().Categorical(x).entropy() + distrax().Bernoulli(x).entropy().T,
+    "a check of probabilities": lambda x: 1.0 * (jnp.stack([p := chances(x), 1 - p]) >= 0),
+    "a guard against 0": lambda x: x / jnp.where((n := jnp.linalg.norm(x)) > 0, n, 1),
+    "densities with a support": lambda x: (
+        stats.gamma.logpdf(jax.nn.softplus(x), 2.0) + stats.beta.logpdf(chances(x), 2.0, 2.0)
+    ),
+    "the likelihood of counts": lambda x: (
+        stats.binom.logpmf(2, 5, chances(x)) + stats.nbinom.logpmf(2, jnp.exp(x), 0.5)
+    ),
+    "sinc": jnp.sinc,
+    "the log of an activation": lambda x: (scale := jax.nn.elu(x) + 1) * jnp.log(scale),
     "von Mises": lambda x: distrax().VonMises(0.0, x**2).cdf(0.5),
     "a clipped gradient": jax.custom_gradient(lambda x: (x, lambda g: (g.clip(-1, 1),))),
     "a scaled gradient": rx.straight_through(jax.nn.leaky_relu, lambda x: x / 2),

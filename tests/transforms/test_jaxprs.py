@@ -117,12 +117,19 @@ def test_the_table_knows_every_primitive_of_the_installed_jax():
     assert sorted(found - RULES.keys()) == []
 
 
+ACTIVATIONS = sorted(jaxprs.CONTINUOUS - {"_interp", "sinc"})
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("helper", "function"),
     [
         ("_interp", lambda x: jnp.interp(x, x, x)),
-        *((name, getattr(jax.nn, name)) for name in sorted(jaxprs.CONTINUOUS - {"_interp"})),
+        ("sinc", jnp.sinc),
+        *(
+            (name, getattr(jax.nn, name))
+            for name in sorted(jaxprs.CONTINUOUS - {"_interp", "sinc"})
+        ),
         (jaxprs.CLIP, lambda x: jnp.clip(x, 0, 1)),
         (jaxprs.LOG_SOFTMAX, jax.nn.log_softmax),
         *(

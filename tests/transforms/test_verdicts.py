@@ -179,6 +179,9 @@ def renormalised(x, u):
 
 
 JUMPS = {
+    "a mask on the bonus alone": lambda x, u: (lambda a: T[a] + (a != 0) * log_softmax(x[0])[a])(
+        draw(x[0])
+    ),
     "a step": lambda x, u: jnp.where(x > 0, 5000, 0),
     "a tiny step": lambda x, u: jnp.where(x > 0, x + 1e-9, x),
     "a step on a large number": lambda x, u: jnp.where(x > 0, 1e6 + 1, 1e6),

@@ -37,11 +37,16 @@ class Verdict(enum.StrEnum):
 
 
 class Analysis(Dataflow):
-    """The discrete steps of one program. All is worked out on demand, and once."""
+    """The discrete steps of one program. All is worked out on demand, and once.
 
-    def __init__(self, program: Program, inputs: list[Value], groups: list[list[Value]]) -> None:
+    If it is `exact`, a straight-through or a policy gradient does not excuse a jump.
+    """
+
+    def __init__(
+        self, program: Program, inputs: list[Value], groups: list[list[Value]], exact: bool = False
+    ) -> None:
         super().__init__(program.steps, inputs, groups)
-        self.program = program
+        self.program, self._exact = program, exact
         self.describe = functools.cache(self._describe)
         self.verdict = functools.cache(self._verdict)
         self.continuity = functools.cache(self._continuity)
@@ -107,9 +112,9 @@ class Analysis(Dataflow):
         def reaches(avoided: frozenset[Edge]) -> bool:
             return any(self._ways_round(avoided)[value] & group for value in results)
 
-        if self.varied.isdisjoint(step.inputs) or step in self._policy_gradients.samples:
+        if self.varied.isdisjoint(step.inputs) or not reaches(self._covered):
             return Verdict.HAS_GRADIENT
-        if not reaches(self._covered):
+        if not self._exact and step in self._policy_gradients.samples:
             return Verdict.HAS_GRADIENT
         if not reaches(self._harmless) or self.continuity(step) is Continuity.SHOWN:
             return Verdict.CONTINUOUS
@@ -163,6 +168,8 @@ class Analysis(Dataflow):
     @functools.cached_property
     def _covered(self) -> frozenset[Edge]:
         """The uses that have a gradient by other means."""
+        if self._exact:
+            return frozenset()
         return frozenset(self._straight_through | self._policy_gradients.weights)
 
     @functools.cached_property

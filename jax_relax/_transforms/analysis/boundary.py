@@ -76,7 +76,9 @@ def compare_sides(thresholds: list[Step], function: Value) -> Sides:
     grid = np.unique(np.concatenate([-landmarks, landmarks]))
     trials, below, above = _flips(flag, pivot, grid[np.isfinite(grid)], given)
     given = {node: numbers[trials] for node, numbers in given.items()}
-    return _compared(root, pivot, below, above, given) if len(trials) else Sides.EQUAL
+    if not len(trials):  # Unless the pivot is its own operand, something else may yet flip it.
+        return Sides.EQUAL if pivot in flag.operands else Sides.UNKNOWN
+    return _compared(root, pivot, below, above, given)
 
 
 def _node(value: Value, layout: _Layout, nodes: list[_Node], depth: int) -> _Node:

@@ -22,7 +22,7 @@ from jax_relax._transforms.tracing.unfold import holds
 
 def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
     """The edges by which such flags, or the index of a write, meet the scores."""
-    flags, masked = made_of_flags(program, flow), dict[Value, Value]()
+    flags, masked = _made_of_flags(program, flow), dict[Value, Value]()
     zeroed = dict[Value, Edge]()
     for step in program.steps:
         maskers = step.indices if step.rule.write else [v for v in step.inputs if v in flags]
@@ -91,7 +91,7 @@ def _is_fill(value: Value, branches: list[Value]) -> bool:
     return is_shifted or (bool(rest[0].made_by(Trait.EXTREME)) and rest[0].size < value.size)
 
 
-def made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
+def _made_of_flags(program: Program, flow: Dataflow) -> set[Value]:
     """The values that are made from flags, places and known numbers, and from nothing else."""
 
     def parts(step: Step) -> list[Value]:

@@ -1,17 +1,16 @@
 """Finds the samples whose log-probability is multiplied by something that depends on them.
 
 That is a policy gradient, which is unbiased as it stands. A log-probability that is only added, as
-in an entropy bonus or an ELBO, is not one.
+in an entropy bonus or an ELBO, is not one, even with a mask on it.
 """
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from jax_relax._transforms.analysis.dataflow import Dataflow, Edge, nearby
-from jax_relax._transforms.analysis.masks import made_of_flags
+from jax_relax._transforms.analysis.dataflow import Bits, Dataflow, Edge, nearby
 from jax_relax._transforms.analysis.samples import is_sample
-from jax_relax._transforms.graph.constants import is_uniform
+from jax_relax._transforms.graph.constants import is_uniform, known_scalar
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.tracing.unfold import holds
@@ -44,29 +43,26 @@ class PolicyGradients:
         steps = [s for s in program.steps if s.rule.discrete and not s.has(Trait.CAST)]
         steps = [s for s in steps if any(flow.trains[v] for v in s.inputs) and is_sample(s)]
         self.depends = flow.influence.spread(step.outputs[-1:] for step in steps) if steps else {}
-        for number, step in enumerate(steps):
-            weights = _Search(self, step, 1 << number).weights()
-            rewards = (weight for weight, _ in weights if self.depends[weight] >> number & 1)
-            if not all(self._is_padding(weight, weights) for weight in rewards):
-                self.samples.add(step)
-                self.weights |= weights
+        searches = [_Search(self, step, 1 << number) for number, step in enumerate(steps)]
+        searches = [each for each in searches if any(each.depends(x) for x, _ in each.weights)]
+        # A mask looks like a reward of 0 or 1. It is one if the sample has no other use.
+        other_uses = self._other_uses(searches) if searches else {}
+        for each in searches:
+            is_masked = all(is_mask(weight, each.depends) for weight, _ in each.weights)
+            if not (is_masked and other_uses[each.step.outputs[-1]] & each.group):
+                self.samples.add(each.step)
+                self.weights |= each.weights
 
-    def _is_padding(self, weight: Value, weights: set[Edge]) -> bool:
-        """Whether it is flags that mask the reward too, as after an end token, and so no reward."""
-
-        def related(value: Value) -> set[Value]:
-            earlier = value.source.inputs if value.source else []
-            return self._flags & {*self.program.after(value), *earlier}
-
-        family = closure(self._flags & {weight}, related, limit=32)
-        masked = {v for x in family for v in self.program.after(x, Trait.PRODUCT, Trait.SELECT)}
-        masked -= self._flags | {product for _, product in weights}
-        group = self.flow.group_of([weight])
-        return any(v.is_inexact and self.flow.group_of([v]) == group for v in masked)
-
-    @functools.cached_property
-    def _flags(self) -> set[Value]:
-        return made_of_flags(self.program, self.flow)
+    def _other_uses(self, searches: list["_Search"]) -> Bits:
+        """The groups that each value reaches, other than by a policy's logits or their weights."""
+        logits = nearby(
+            (value for each in searches for value in each.sources),
+            lambda step: not step.is_carry and (step.moved or step.has(Trait.ADD)),
+        )
+        policy = {value for value in logits if self.flow.trains[value]}
+        edges = {edge for edge in self.flow.influence.pairs if edge[1] in policy}
+        edges = edges.union(*(each.weights for each in searches))
+        return self.flow.influence.without(edges).spread(self.flow.groups, backwards=True)
 
     @functools.cached_property
     def logs(self) -> set[Value]:
@@ -82,23 +78,26 @@ class PolicyGradients:
 
 
 class _Search:
-    """Follows one sample to its log-probability, and that to its products."""
+    """Follows one sample to its log-probability, and that to its products.
+
+    Attributes:
+        sources: Its log-probabilities, and the operands that they are taken from.
+        weights: The edges by which anything multiplies those, on the way to its `group`.
+    """
 
     def __init__(self, found: PolicyGradients, step: Step, bit: int) -> None:
         self.found, self.step, self.bit, self.flow = found, step, bit, found.flow
         self.inputs = functools.reduce(int.__or__, map(self.flow.trains.__getitem__, step.inputs))
         self.has_classes = not step.outputs[-1].is_bool
+        self.group, self.sources = self.flow.group_of(step.outputs), set[Value]()
         self.products: set[Edge] = set()
-
-    def weights(self) -> set[Edge]:
-        closure([(self.step.outputs[-1], _Role.SAMPLE)], self._later)
-        group = self.flow.group_of(self.step.outputs)
-        return {edge for edge in self.products if self.flow.group_of(edge[1:]) == group}
+        closure([(step.outputs[-1], _Role.SAMPLE)], self._later)
+        self.weights = {e for e in self.products if self.flow.group_of(e[1:]) == self.group}
 
     def _is_trained(self, value: Value) -> bool:
         return bool(self.flow.trains[value] & self.inputs)
 
-    def _depends(self, value: Value) -> bool:
+    def depends(self, value: Value) -> bool:
         return bool(self.found.depends[value] & self.bit)
 
     def _later(self, state: tuple[Value, _Role]) -> Iterator[tuple[Value, _Role]]:
@@ -108,6 +107,8 @@ class _Search:
             if user.outputs and (value, user.outputs[0]) not in self.found.masks:
                 others = [other for other in user.inputs if not other.equals(value)]
                 roles = follow(user, value, role, others)
+                if _Role.LOG in roles and role is not _Role.LOG:
+                    self.sources.update(user.inputs, user.outputs)
                 yield from ((output, new) for new in roles for output in user.outputs)
 
     def _from_sample(
@@ -123,7 +124,7 @@ class _Search:
             roles.append(_Role.LOG if is_log else _Role.ROW if is_row else _Role.PICKED)
             if is_log and role is _Role.WEIGHTED:
                 self.products.add((value, output))
-        if step.has(Trait.PRODUCT) and any(map(self._depends, others)):
+        if step.has(Trait.PRODUCT) and any(map(self.depends, others)):
             return [*roles, _Role.WEIGHTED]
         is_index = not any(v.is_inexact or v.is_bool for v in step.outputs)
         is_combined = self.has_classes and step.has(Trait.LOGIC) and value.is_bool
@@ -185,12 +186,35 @@ class _Search:
         """Whether it depends on the sample, and is no further part of a log-probability."""
         traits = Trait.PRODUCT, Trait.SELECT, Trait.SUM, Trait.CUSTOM_RULE, Trait.STOP_GRADIENT
         parts = nearby([value], lambda step: step.has(*traits))
-        return self._depends(value) and self.found.logs.isdisjoint(parts)
+        return self.depends(value) and self.found.logs.isdisjoint(parts)
 
     def _is_relative(self, step: Step | None) -> bool:
         """Whether it compares with the sample's probability under a policy that is held fixed."""
         operands = step.inputs if step else []
-        return any(self._depends(value) and not self._is_trained(value) for value in operands)
+        return any(self.depends(value) and not self._is_trained(value) for value in operands)
+
+
+def is_mask(weight: Value, depends: Callable[[Value], bool]) -> bool:
+    """Whether a sample does no more than switch a weight off, as in `discount * (1 - done)`."""
+
+    def is_factor(value: Value) -> bool:
+        step = value.source
+        is_complement = step and step.rule.signs == (1, -1) and known_scalar(step.inputs[0]) == 1
+        return bool(value.is_bool or is_complement or not depends(value))
+
+    def parts(value: Value) -> list[Value]:
+        step = value.source
+        if step is None or is_factor(value) or step.place.ours or step.place.sampler:
+            return []
+        if step.has(Trait.KEEPS_FLAGS, Trait.STOP_GRADIENT):
+            return step.inputs
+        if step.has(Trait.QUOTIENT, Trait.POWER):  # It may be divided by its count.
+            return step.inputs[:1]
+        if step.has(Trait.SELECT):
+            return step.moved if any(depends(x) or known_scalar(x) == 0 for x in step.moved) else []
+        return [] if any(map(depends, step.indices)) else step.moved
+
+    return all(is_factor(value) or parts(value) for value in closure([weight], parts))
 
 
 def _keeps_scale(step: Step) -> bool:

@@ -61,7 +61,11 @@ def expectation(
       Those of `lookup`, `quantize`, the quantisers, the orders and `through_solver` are refused.
 
     The score replaces the gradient of a sample's method, and that of a straight-through which is
-    written with `stop_gradient`. One from `straight_through` or a custom rule is refused.
+    written with `stop_gradient`. One from `straight_through` or a custom rule is refused, as
+    is a step that `relax` revives, if noise reaches it.
+
+    A log-probability that is multiplied by a reward is refused. A mask, such as an episode's flag
+    that it is still running, counts as a reward only if the loss has no other use for the sample.
 
     A jump behind a `stop_gradient` is a constant if it is a target, a weight or a baseline for
     something that has a gradient. It is refused if it is only a term of the loss, or acts as a
@@ -108,7 +112,7 @@ def expectation(
         loss, aux = _checked_result(traced.result, has_aux)
         see_through_stops(traced.program)
         inputs = list(traced.traced_floats())
-        survey = Survey(Analysis(traced.program, inputs, [values_in(loss)]), selection)
+        survey = Survey(Analysis(traced.program, inputs, [values_in(loss)], exact=True), selection)
         _when_differentiated(inputs, survey.refusals)
         with without_scan3():
             arrays, is_shared = run_scored(survey, values_in((traced.result, traced.changes)), keys)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jax_relax._core.derivatives import recording
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.dataflow import Edges, blocked, nearby, routes
-from jax_relax._transforms.analysis.policy_gradients import PolicyGradients
+from jax_relax._transforms.analysis.policy_gradients import PolicyGradients, is_mask
 from jax_relax._transforms.analysis.samples import Sample
 from jax_relax._transforms.expectation.jumps import is_users_rule
 from jax_relax._transforms.graph.axes import laid_out_from
@@ -35,7 +35,9 @@ def reinforced(
         for weight, log in step.inputs, step.inputs[::-1]:
             if weight in trained or log not in trained or not analysis.group_of(step.outputs):
                 continue
-            parts = nearby([weight], lambda step: step.has(Trait.ADD, Trait.RELAYOUT))
+            parts = nearby(
+                [weight], lambda step: step.has(Trait.ADD, Trait.PRODUCT, Trait.RELAYOUT)
+            )
             stops = [s for v in parts if (s := v.made_by(Trait.STOP_GRADIENT)) and not s.place.ours]
             if stops and (logs := logs_near(_with_factors(log))):
                 rewards = analysis.influence.upstream(stop.inputs[0] for stop in stops)
@@ -43,7 +45,8 @@ def reinforced(
                 origins = analysis.gradients.upstream(logs) & trained
                 for drawn, sample in samples.items():
                     if sample.outcome in read and _comes_from(analysis, sample, origins):
-                        yield drawn
+                        after = analysis.influence.downstream([sample.outcome])
+                        yield from [] if is_mask(weight, after.__contains__) else [drawn]
 
 
 def _with_factors(value: Value) -> list[Value]:

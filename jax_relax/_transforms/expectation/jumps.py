@@ -15,6 +15,7 @@ from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.places import is_framework, is_installed
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
+from jax_relax._transforms.primitives.discrete import REVIVED
 from jax_relax._transforms.primitives.table import RULES
 from jax_relax._transforms.straight_through import STRAIGHT_THROUGH
 from jax_relax._transforms.tracing.unfold import holds, unfold
@@ -27,6 +28,10 @@ _UNKNOWN_SAMPLE = "its probabilities are not known. Pass hard=False, or use rx.o
 _HARD = (
     "it depends on noise, and has only a surrogate's gradient. Pass hard=False, or let it draw the "
     "noise itself, with method='categorical' and a key. For sorted values, use jnp.sort"
+)
+_RELAXED = (
+    "it depends on noise, and rx.relax has given it a biased gradient. Drop rx.relax, or give it "
+    "this line as its skip"
 )
 _STOPPED = "it depends on noise, and the stop_gradient after it hides how its probabilities change"
 _BEHIND_A_RULE = "it jumps, and the derivative rule around it cannot know by how much"
@@ -115,7 +120,8 @@ class Jumps:
         elif step.has(Trait.UNKNOWN) and holds(step, Trait.NOISE) and not step.place.ours:
             yield Fault(step, _UNEXAMINED)
         elif is_mark and not self.noisy.isdisjoint(deciding):
-            yield from self._unless_stopped(step, step.outputs, [Fault(step, _HARD)])
+            cause = _RELAXED if REVIVED in step.scopes else _HARD
+            yield from self._unless_stopped(step, step.outputs, [Fault(step, cause)])
         elif step.has(Trait.CUSTOM_RULE):
             yield from self._unless_stopped(step, step.outputs, self._behind_rule(step))
         elif step.place.ours or self.noisy.isdisjoint(deciding):
@@ -142,7 +148,7 @@ class Jumps:
     @functools.cached_property
     def _up_to_stops(self) -> Analysis:
         stopped = [stop.inputs[0] for stop in self.stops if self.analysis.group_of(stop.outputs)]
-        return Analysis(self.analysis.program, self.analysis.inputs, [stopped])
+        return Analysis(self.analysis.program, self.analysis.inputs, [stopped], exact=True)
 
     def _unless_stopped(
         self, step: Step, results: list[Value], faults: Iterable[Fault]
@@ -167,7 +173,7 @@ class Jumps:
         see_through_stops(body, everywhere=is_users)
         outer = dict(zip(body.main.inputs, rule.inputs, strict=True))
         inputs = [value for value in outer if outer[value] in self.trained]
-        analysis = Analysis(body, inputs, [body.main.outputs])
+        analysis = Analysis(body, inputs, [body.main.outputs], exact=True)
         noisy = [value for value in outer if outer[value] in self.noisy]
         jumps = Jumps(analysis, noisy, analysis.gradients.downstream(inputs), ())
         for step in body.steps:

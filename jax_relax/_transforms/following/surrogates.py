@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_relax._core.derivatives import rules
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._order.sort import permutation_matrix
 from jax_relax._transforms.following.facts import Fact, Term
 from jax_relax._transforms.graph.program import Step, Value
@@ -43,7 +43,7 @@ class Scope(interpreter.Scope):
 
     def __init__(self, facts: dict[Value, Fact], relaxation: Relaxation) -> None:
         super().__init__()
-        self.facts, self.relaxation = facts, relaxation
+        self.facts, self.relaxation, self.is_recorded = facts, relaxation, recording.is_on()
         self.surrogates: dict[Value, Surrogate] = {}
         self.branch_results: dict[Step, list[list[Array]]] = {}
 

@@ -1,8 +1,11 @@
 """What is known of a value before the program runs: literals, ranges and their broadcasts."""
 
+import functools
+import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -56,6 +59,35 @@ def known_scalar(value: Value) -> np.ndarray | None:
     return np.asarray(contents.flat[0])
 
 
+def limits(value: Value) -> tuple[float, float]:
+    """Bounds on its entries, by interval arithmetic. They are infinite where nothing is known."""
+    anything = -np.inf, np.inf
+
+    @functools.cache
+    def of(value: Value, depth: int) -> tuple[float, float]:
+        step = value.defined.source
+        if step is None or not depth or not jnp.issubdtype(value.aval.dtype, jnp.floating):
+            contents = np.array([0, 1]) if value.is_bool else known(value)
+            return anything if contents is None else _span(contents)
+        if step.has(Trait.ABS, Trait.SQUARE) or (
+            step.has(Trait.PRODUCT) and step.inputs[0] is step.inputs[1]
+        ):
+            return 0, np.inf
+        if step.moved and not step.indices:
+            return _span([of(part, depth - 1) for part in step.moved])
+        if not step.has(Trait.MONOTONE, Trait.CLIP, Trait.SUM):
+            return anything
+        parts = [np.array(of(part, depth - 1), float) for part in step.inputs]
+        if step.has(Trait.SUM):
+            return (0, np.inf) if parts[0][0] >= 0 else anything
+        corners = [apply_elementwise(step, list(x), float) for x in itertools.product(*parts)]
+        # A root or a divisor is monotone only from 0 up. Where `0 * inf` is NaN, others bound it.
+        is_broken = step.has(Trait.SINGULAR) and not step.has(Trait.EXP) and parts[-1][0] < 0
+        return anything if is_broken else _span([x for x in corners if not np.isnan(x)])
+
+    return of(value, _MAX_DEPTH)
+
+
 def is_range(value: Value, axis: int) -> bool:
     """Whether a value is known to count 0, 1, 2, ... along `axis`."""
     contents = known(value)
@@ -81,6 +113,12 @@ def unbroadcast(value: Value, contents: Array) -> Array:
     """The contents of a value, with size 1 on the axes along which they cannot differ."""
     limits = [size if varies(value, a) else min(size, 1) for a, size in enumerate(value.shape)]
     return lax.slice(contents, [0] * len(limits), limits)
+
+
+def _span(numbers: Any) -> tuple[float, float]:
+    numbers = np.asarray(numbers) + 0.0  # So that no divisor starts at -0.
+    is_known = numbers.size and not np.iscomplexobj(numbers) and not np.isnan(numbers).any()
+    return (float(numbers.min()), float(numbers.max())) if is_known else (-np.inf, np.inf)
 
 
 def _range(shape: tuple[int, ...], axis: int) -> np.ndarray:

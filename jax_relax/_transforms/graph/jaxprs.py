@@ -16,7 +16,7 @@ from jax.extend.core import find_top_trace
 
 # The names of the jitted helpers that some of JAX's functions trace to.
 BERNOULLI, GUMBEL, UNIFORM, LOG_SOFTMAX = "_bernoulli", "_gumbel", "_uniform", "log_softmax"
-CONTINUOUS = frozenset({"_interp", "leaky_relu", "elu", "selu", "celu", "hard_tanh"})
+CONTINUOUS = frozenset({"_interp", "leaky_relu", "elu", "selu", "celu", "hard_tanh", "sinc"})
 POISSON, CLIP = "_poisson", "clip"
 DIVISIONS = frozenset({"remainder", "floor_divide", "divmod"})
 
@@ -47,10 +47,15 @@ def programs_in(x: Any) -> Iterator[Any]:
 
 def bind(eqn: Eqn, traceback: Any, args: tuple[Any, ...]) -> list[Any]:
     """Runs an equation, as if from `traceback`."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(traceback, name_stack=names), context(eqn):
+    with located(eqn, traceback), context(eqn):
         result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def located(eqn: Eqn, traceback: Any) -> Any:
+    """Gives new equations this `traceback`, and the named scopes of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(traceback, name_stack=names)
 
 
 def checkpointed(eqn: Eqn, body: Callable[..., Any]) -> Callable[..., Any]:

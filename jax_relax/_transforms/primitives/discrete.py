@@ -12,6 +12,8 @@ from jax_relax._methods.protocol import Method
 from jax_relax._transforms.graph.program import Value
 
 OPS = ("argmax", "top_k", "sort", "compare", "round", "sample")
+# The scope by which `expectation` knows a step that `relax` has revived.
+REVIVED = "jax_relax_revived"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -182,7 +182,7 @@ RULES: dict[str, Rule] = {
         for name in ("sqrt", "cbrt", "exp2", "expm1")
     },
     **{name: _entrywise(getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh")},
-    **{name: _entrywise(np.vectorize(getattr(math, name))) for name in ("erf", "erfc")},
+    **{name: _entrywise(np.vectorize(getattr(math, name), [float])) for name in ("erf", "erfc")},
     **_each("atan2 atan2pi", _entrywise(None, T.SINGULAR, T.WRAPS)),
     "rsqrt": _entrywise(lambda x: x**-0.5, T.SINGULAR, T.MONOTONE),
     **_each(

@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_relax._core.arguments.axes import ClassAxes
 from jax_relax._core.arguments.checks import check_flag, working_dtype
-from jax_relax._core.derivatives import rules
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._core.runtime.jax_internals import without_scan3
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.names import METHODS, as_method
@@ -131,7 +131,8 @@ def relax(
             arrays = traced.replay()
         else:
             scope = Scope(plan.tracker.facts, _relaxation(plan, checked_method, temperature))
-            Reviver(plan).run(main, scope)
+            with recording.switched(False):  # Each revived step is marked once, at its own line.
+                Reviver(plan).run(main, scope)
             arrays = scope.arrays
             if is_eager and not any(step.eqn.effects for step in main.steps):
                 # The equations one by one may round differently from the calls that held them.

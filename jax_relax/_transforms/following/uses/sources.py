@@ -4,16 +4,17 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_relax._core.derivatives import rules
+from jax_relax._core.derivatives import recording, rules
 from jax_relax._transforms.following.facts import Fact, Term
 from jax_relax._transforms.following.surrogates import Alternatives, Scope, Surrogate, Use
 from jax_relax._transforms.following.uses.rows import in_sorted_order
-from jax_relax._transforms.graph import constants
+from jax_relax._transforms.graph import constants, jaxprs
 from jax_relax._transforms.graph.program import Step, Value
-from jax_relax._transforms.primitives.discrete import Choice, Sorted, Threshold
+from jax_relax._transforms.primitives.discrete import REVIVED, Choice, Sorted, Threshold
 from jax_relax._transforms.tracing import guards
 
 
@@ -23,7 +24,13 @@ class Source(Use):
 
     def scores(self, scope: Scope) -> list[Array]:
         guard = functools.partial(guards.finite, forward_mode=scope.relaxation.forward_mode)
-        return [guard(scope.as_float(value)) for value in self.operands]
+        scores = [guard(scope.as_float(value)) for value in self.operands]
+        if not scope.is_recorded:
+            return scores
+        # `expectation` is shown the user's own line, with any noise that decides it.
+        place = jaxprs.located(self.step.eqn, self.step.traceback)
+        with recording.switched(True), place, jax.named_scope(REVIVED):
+            return recording.hard_step(scores, scope.read(self.step.outputs))
 
 
 @dataclasses.dataclass(eq=False)
