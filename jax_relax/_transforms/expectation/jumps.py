@@ -12,6 +12,7 @@ from jax_relax._transforms.analysis.samples import SAMPLERS, is_sample
 from jax_relax._transforms.expectation.harmless import is_harmless
 from jax_relax._transforms.expectation.stopped import steers
 from jax_relax._transforms.graph import jaxprs
+from jax_relax._transforms.graph.axes import laid_out_from
 from jax_relax._transforms.graph.places import is_framework, is_installed
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
@@ -80,8 +81,11 @@ def is_threshold_in_disguise(program: Program, step: Step) -> bool:
         return any(a.has(Trait.ABS) and a.inputs[0].equals(b) for a, b in pairs)
     if not step.has(Trait.CHECK, Trait.EQUALITY) or len(set(step.inputs)) > 1:
         return False
-    x = step.inputs[0]
-    return bool(x.made_by(Trait.SINGULAR)) and set(program.users[x]) == {step}
+    if (source := step.inputs[0].made_by(Trait.SINGULAR)) is None:
+        return False
+    # A division by a total, as in a softmax, has no domain to leave.
+    is_share = source.has(Trait.QUOTIENT) and laid_out_from(source.inputs[1])[0].made_by(Trait.SUM)
+    return not is_share and set(program.users[step.inputs[0]]) == {step}
 
 
 class Jumps:
