@@ -1,7 +1,6 @@
 """Attention in memory that is linear in the length, a chunk of queries at a time."""
 
 import functools
-import itertools
 import math
 
 import jax
@@ -24,8 +23,8 @@ _SCORES_PER_CHUNK = 2**27
 _FEWEST_QUERIES = 64
 # Under a causal mask, chunks see one of this many lengths of keys. Each is compiled for itself,
 # and `n` of them leave `(1 + 1 / n) / 2` of the work.
-_MOST_BANDS = 5
-_FEWEST_CHUNKS_IN_A_BAND = 4
+_MOST_WIDTHS = 5
+_FEWEST_CHUNKS_IN_A_RUN = 4
 
 
 @compiled(result_spec)
@@ -64,41 +63,35 @@ def _in_chunks(call: Call, operands: Operands, count: int) -> Array:
     left, right = _reach(call)
     has_queries = jax.tree.map(lambda x: x.shape[-2] == queries, operands)
     per_key = {name: False for name in dense.PER_KEY if getattr(operands, name) is not None}
-    is_own = has_queries._replace(**per_key)
+    per_query = jax.tree.leaves(has_queries._replace(**per_key))
+    leaves, structure = jax.tree.flatten(operands)
     # What all chunks share is widened, so that their cotangents add up in float32.
-    operands = jax.tree.map(lambda x, own: x if own else _widened(x), operands, is_own)
+    shared = [None if own else _widened(x) for x, own in zip(leaves, per_query, strict=True)]
+    stacks = [
+        _stacked(x, count, size) if own and is_float(x) else None
+        for x, own in zip(leaves, per_query, strict=True)
+    ]
 
-    def band(chunks: range, end: int) -> Array:
-        """These chunks, which see no key from `end` on."""
-        # A mask or bias would be copied, so its keys are picked in each chunk.
-        views = is_own, operands, operands.at_keys(0, end)
-        seen = jax.tree.map(lambda own, whole, cut: whole if own else cut, *views)
-        leaves, structure = jax.tree.flatten(seen)
-        width, per_query = min(end, size + left + right), jax.tree.leaves(is_own)
-        stacks = [
-            _stacked(x, count, size)[chunks.start : chunks.stop] if own and is_float(x) else None
-            for x, own in zip(leaves, per_query, strict=True)
-        ]
+    def attend_chunk(width: int, first: Array, chunks: list[Array | None]) -> Array:
+        def at_chunk(x: Array, shared: Array | None, chunk: Array | None) -> Array:
+            if shared is not None:
+                return shared
+            # A slice copies no mask or bias, but its cotangent would have the size of the whole.
+            sliced = lax.dynamic_slice_in_dim(lax.stop_gradient(x), first, size, x.ndim - 2)
+            return sliced if chunk is None else rules.stand_in(sliced, chunk)
 
-        @rules.recomputed
-        def attend_chunk(first: Array, stacks: list[Array | None]) -> Array:
-            def at_chunk(x: Array, own: bool, chunk: Array | None) -> Array:
-                if not own:
-                    return x
-                # A slice copies no mask or bias, but its cotangent would have the whole one's size.
-                sliced = lax.dynamic_slice_in_dim(lax.stop_gradient(x), first, size, x.ndim - 2)
-                return sliced if chunk is None else rules.stand_in(sliced, chunk)
+        own = jax.tree.unflatten(structure, map(at_chunk, leaves, shared, chunks))
+        first_key = jnp.clip(first - left, 0, keys - width)
+        return dense.attend(call, own.at_keys(first_key, width), first, first_key)[0]
 
-            own = jax.tree.unflatten(structure, map(at_chunk, leaves, per_query, stacks))
-            first_key = jnp.clip(first - left, 0, end - width)
-            return dense.attend(call, own.at_keys(first_key, width), first, first_key)[0]
-
-        firsts = jnp.minimum(jnp.asarray(chunks, jnp.int32) * size, queries - size)
-        with without_scan3():
-            return lax.map(lambda args: attend_chunk(*args), (firsts, stacks))
-
-    bands = _bands(count, size, keys, left, right)
-    return _joined(jnp.concatenate([band(*each) for each in bands]), queries)
+    widths = _widths(count, size, keys, left, right)
+    distinct = sorted(set(widths))
+    forms = [rules.recomputed(functools.partial(attend_chunk, width)) for width in distinct]
+    which = jnp.array([distinct.index(width) for width in widths], jnp.int32)
+    firsts = jnp.minimum(lax.iota(jnp.int32, count) * size, queries - size)
+    with without_scan3():
+        results = lax.map(lambda x: lax.switch(x[0], forms, *x[1:]), (which, firsts, stacks))
+    return _joined(results, queries)
 
 
 def _reach(call: Call) -> tuple[int, int]:
@@ -109,17 +102,13 @@ def _reach(call: Call) -> tuple[int, int]:
     return call.limits.reach(length) if is_entmax else (length, length)
 
 
-def _bands(count: int, size: int, keys: int, left: int, right: int) -> list[tuple[range, int]]:
-    """Runs of chunks, each with the end of the keys that it sees."""
-    # A narrow window saves more than bands would.
-    is_narrow = size + left + right <= keys / 2
-    step = count if is_narrow else max(_FEWEST_CHUNKS_IN_A_BAND, math.ceil(count / _MOST_BANDS))
-
-    def end(chunk: int) -> int:
-        return min(keys, (chunk // step + 1) * step * size + right)
-
-    runs = [(list(run), stop) for stop, run in itertools.groupby(range(count), end)]
-    return [(range(run[0], run[-1] + 1), stop) for run, stop in runs]
+def _widths(count: int, size: int, keys: int, left: int, right: int) -> list[int]:
+    """How many keys each chunk scores. Runs of chunks share a number."""
+    window = min(keys, size + left + right)
+    if window <= keys / 2:
+        return [window] * count
+    run = max(_FEWEST_CHUNKS_IN_A_RUN, math.ceil(count / _MOST_WIDTHS))
+    return [min(window, (chunk // run + 1) * run * size + right) for chunk in range(count)]
 
 
 def _stacked(x: Array, count: int, size: int) -> Array:
