@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_relax._core.arguments.checks import concrete
 from jax_relax._core.maps import Map
-from jax_relax._methods.entmax_maps import AnyEntmaxMap, Entmax15Map, EntmaxMap
+from jax_relax._methods.entmax_maps import Entmax15Map, EntmaxMap
 from jax_relax._methods.protocol import Mapped, Method, Traits
 from jax_relax._methods.softmax import Softmax
 from jax_relax._methods.sparsemax import Sparsemax
@@ -51,28 +51,15 @@ class Entmax(Mapped):
                 "Use 1 for softmax, 2 for sparsemax, or a value between."
             )
         # A subclass would lose its own hooks.
-        if type(self) is not Entmax or not isinstance(self.alpha, int | float) or self.alpha > 2:
-            return self
-        closed_forms = {1: Softmax(), 1.5: _Entmax15(), 2: Sparsemax()}
-        return closed_forms.get(self.alpha, _EntmaxBelow2(self.alpha))
+        if type(self) is Entmax and isinstance(self.alpha, int | float):
+            return {1: Softmax(), 1.5: _Entmax15(), 2: Sparsemax()}.get(self.alpha, self)
+        return self
 
     def is_valid(self) -> Array:
         return jnp.greater_equal(self.alpha, 1) & jnp.isfinite(self.alpha)
 
     def _traits(self) -> Traits:
         return Traits(alpha=self.alpha)
-
-    def _map(self, key: Array | None, index: Array | None) -> Map:
-        return AnyEntmaxMap(self.alpha)
-
-
-@dataclasses.dataclass(frozen=True)
-class _EntmaxBelow2(Entmax):
-    """Entmax at an alpha that is known to need only the ordinary solver."""
-
-    def checked(self) -> Method:
-        # Its alpha may have been replaced or trained since.
-        return Entmax(self.alpha).checked()
 
     def _map(self, key: Array | None, index: Array | None) -> Map:
         return EntmaxMap(self.alpha)

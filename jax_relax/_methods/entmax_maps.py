@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jax_relax._core.arithmetic.reductions import (
     class_ids,
     entry_at,
-    jacobian_product,
     peak,
     row_max,
     row_sum,
@@ -29,9 +28,26 @@ from jax_relax._methods.solvers.threshold import Curve, Solution
 
 @dataclasses.dataclass(frozen=True)
 class EntmaxMap(Projection):
-    """Entmax at an alpha up to 2, which may differ from row to row."""
+    """Entmax at any alpha, which may differ from row to row."""
 
     alpha: ArrayLike
+
+    def solve(self, logits: Logits) -> Solution:
+        gentle = super().solve(logits)
+        return threshold.with_fallback(
+            self._bend > 1, gentle, lambda: steep.solve(logits, gentle.pivot, self._steep_bend)
+        )
+
+    def forward(self, logits: Logits, state: Solution) -> Array:
+        is_steep = self._bend > 1
+        # In the other rows, `fine` is no weight, and its logarithm could be NaN.
+        own = state.threshold._replace(fine=jnp.where(is_steep, state.threshold.fine, 1))
+        weights = jnp.where(
+            is_steep,
+            steep.weights(logits, state._replace(threshold=own), self._steep_bend),
+            state.weights(logits, self._curve(logits)),
+        )
+        return logits.guard(weights, state.pivot)
 
     def backward(self, logits: Logits, state: Any, cotangent: Array) -> Cotangents:
         axis, weights = logits.axis, self._free_weights(logits, state)
@@ -50,9 +66,21 @@ class EntmaxMap(Projection):
         return Cotangents(d_values, d_temperature, d_self)
 
     def _jacobian_product(self, weights: Array, vector: Array, axis: int) -> Array:
-        logs = jnp.log(jnp.where(weights > 0, weights, 1))
-        slopes = jnp.where(weights > 0, jnp.exp((1 - self._bend) * logs), 0)
-        return jacobian_product(slopes, vector, axis)
+        """In logarithms: above alpha 2, a small weight's slope `p ** (2 - alpha)` overflows."""
+        free = weights > 0
+        log_slope = (1 - self._bend) * jnp.log(jnp.where(free, weights, 1))
+        top, index = peak(lax.stop_gradient(jnp.where(free, log_slope, -jnp.inf)), axis)
+        shares = jnp.exp(jnp.where(free, log_slope - jnp.where(top > -jnp.inf, top, 0), -jnp.inf))
+        steepest = class_ids(weights, axis) == index
+        vector = jnp.where(free, vector, 0)
+        vector -= entry_at(vector, index, axis)
+        mean = row_sum(shares * vector, axis) / jnp.maximum(row_sum(shares, axis), 0.5)
+        limit = math.log(jnp.finfo(weights.dtype).max) - 1
+        others = free & ~steepest
+        slope = jnp.exp(jnp.where(others, jnp.minimum(log_slope, limit), 0))
+        product = jnp.where(others, slope * (vector - mean), 0)
+        # The product sums to zero, which gives the steepest entry without its slope.
+        return jnp.where(steepest, -row_sum(product, axis), product)
 
     def _curve(self, logits: Logits) -> Curve:
         # At eps ** 2 the map is softmax to the last bit, with no case of its own.
@@ -87,45 +115,6 @@ class EntmaxMap(Projection):
     @property
     def _bend(self) -> Array:
         return jnp.subtract(self.alpha, 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class AnyEntmaxMap(EntmaxMap):
-    """The same for an alpha that may be above 2, which takes a solver of its own."""
-
-    def solve(self, logits: Logits) -> Solution:
-        gentle = super().solve(logits)
-        return threshold.with_fallback(
-            self._bend > 1, gentle, lambda: steep.solve(logits, gentle.pivot, self._steep_bend)
-        )
-
-    def forward(self, logits: Logits, state: Solution) -> Array:
-        is_steep = self._bend > 1
-        # In the other rows, `fine` is no weight, and its logarithm could be NaN.
-        own = state.threshold._replace(fine=jnp.where(is_steep, state.threshold.fine, 1))
-        weights = jnp.where(
-            is_steep,
-            steep.weights(logits, state._replace(threshold=own), self._steep_bend),
-            state.weights(logits, self._curve(logits)),
-        )
-        return logits.guard(weights, state.pivot)
-
-    def _jacobian_product(self, weights: Array, vector: Array, axis: int) -> Array:
-        """In logarithms: above alpha 2, a small weight's slope `p ** (2 - alpha)` overflows."""
-        free = weights > 0
-        log_slope = (1 - self._bend) * jnp.log(jnp.where(free, weights, 1))
-        top, index = peak(lax.stop_gradient(jnp.where(free, log_slope, -jnp.inf)), axis)
-        shares = jnp.exp(jnp.where(free, log_slope - jnp.where(top > -jnp.inf, top, 0), -jnp.inf))
-        steepest = class_ids(weights, axis) == index
-        vector = jnp.where(free, vector, 0)
-        vector -= entry_at(vector, index, axis)
-        mean = row_sum(shares * vector, axis) / jnp.maximum(row_sum(shares, axis), 0.5)
-        limit = math.log(jnp.finfo(weights.dtype).max) - 1
-        others = free & ~steepest
-        slope = jnp.exp(jnp.where(others, jnp.minimum(log_slope, limit), 0))
-        product = jnp.where(others, slope * (vector - mean), 0)
-        # The product sums to zero, which gives the steepest entry without its slope.
-        return jnp.where(steepest, -row_sum(product, axis), product)
 
     @property
     def _steep_bend(self) -> Array:

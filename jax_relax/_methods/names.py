@@ -48,8 +48,7 @@ def check_softmax(function: str, method: Method, alternative: str) -> None:
     if (traits := traits_of(method)).fixed_alpha != 1 or traits.chooses:
         inner = method._after_noise()
         name = next((n for n, m in METHODS.items() if type(m.checked()) is type(inner)), None)
-        kind = Entmax if isinstance(inner, Entmax) else type(inner)
-        given = kind.__name__.strip("_") + (f" ({name!r})" if name else "")
+        given = type(inner).__name__.strip("_") + (f" ({name!r})" if name else "")
         raise ValueError(
             f"{function} has no meaning for {given}. Pass method='softmax' or 'gumbel_softmax', "
             f"or use {alternative}."
