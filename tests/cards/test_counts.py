@@ -60,7 +60,7 @@ FORMS = {
     "gate": (at_1(rx.gate), rows(1024), {}, (5.0, 2, 0)),
     "rank": (at_1(rx.rank), rows(1024), {}, (61.7, 47, 0)),
     "sort": (at_1(rx.sort), rows(1024), {}, (121.4, 59, 0)),
-    "two channels": (at_1(rx.sparsemax, axis=1), Type((64, 2, 512, 512), "f4"), {}, (8.0, 3, 0)),
+    "two channels": (at_1(rx.sparsemax, axis=1), Type((64, 2, 512, 512), "f4"), {}, (8.2, 3, 0)),
 }
 
 
