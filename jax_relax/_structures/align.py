@@ -1,7 +1,7 @@
 """The best monotone path through a matrix."""
 
 import functools
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_relax._core.arguments.checks import check_count
 from jax_relax._core.runtime.compiled import compiled
 from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
@@ -17,8 +18,9 @@ from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
 from jax_relax._structures.fronts import Fronts
-from jax_relax._structures.sweep import shifted, sweep, uncentred, without_offsets
+from jax_relax._structures.sweep import sweep
 from jax_relax._structures.temperature import as_one_row_each
+from jax_relax._structures.totals import Totals, best_of, either
 
 _SLANTS = {"dtw": 1, "monotonic": 0}
 
@@ -103,34 +105,26 @@ def _check_lengths(lengths: Any, shape: tuple[int, ...]) -> tuple[Array, ...]:
 
 def _check_band(band: Any, shape: tuple[int, ...]) -> int | None:
     """None for a band that holds every cell."""
-    try:
-        band = operator.index(band)
-    except TypeError:
-        raise TypeError(
-            f"band must be a Python int that counts cells, got {band!r}. Under jit, make it static."
-        ) from None
-    if band < 0:
-        raise ValueError(f"band must be at least 0, got band={band}. For no band, pass None.")
+    band = check_count("band", band, limit=math.inf, least=0)
     return band if band < min(shape[-2:]) - 1 else None
 
 
 def _program(best: Best, cells: Array, layout: Fronts) -> Array:
-    def step(best: Best, before: tuple[Array, ...], given: Any) -> tuple[Array, ...]:
+    def step(best: Best, before: tuple[Totals, ...], given: Any) -> tuple[Totals, ...]:
         front, has_moved = given
         # The last front at this one's rows, and each earlier front at the rows above them.
-        level, above = before[0], tuple(map(shifted, before))
+        level, above = before[0], [x.shifted() for x in before]
         if has_moved is not None:
-            level = jnp.where(has_moved, shifted(level, -1), level)
-            above = tuple(jnp.where(has_moved, *pair) for pair in zip(before, above, strict=True))
-        return (front + best.of(*above[::-1], level), level)[: len(before)]
+            level = either(has_moved, level.shifted(-1), level)
+            above = [either(has_moved, *pair) for pair in zip(before, above, strict=True)]
+        return (best_of(best, *above[::-1], level).plus(front), level)[: len(before)]
 
-    # A diagonal move skips an anti-diagonal, but no column.
-    cells, moved = (cells, 0) if layout.slant else without_offsets(cells)
     nothing, (first, last) = jnp.full_like(cells[0], -jnp.inf), layout.corners
+    # A diagonal move skips an anti-diagonal, but no column.
     before = (nothing.at[first].set(cells[0, first]), nothing)[: 1 + layout.slant]
     inputs = cells[1:], layout.has_moved(len(cells))
-    (totals, *_), offset = sweep(best, step, before, inputs, layout.last)
-    total = jnp.where(layout.has_path, uncentred(totals[last], offset + moved), -jnp.inf)
+    totals, *_ = sweep(best, step, tuple(map(Totals.of, before)), inputs, layout.last)
+    total = jnp.where(layout.has_path, totals.value[last], -jnp.inf)
     return jnp.where((layout.rows == 0) & (layout.columns == 0), 0, total)
 
 
@@ -154,7 +148,7 @@ def _align(
         cells = layout.without_dead_ends(cells, matrix.shape)
         program = functools.partial(_program, layout=layout)
         as_rows = as_one_row_each if slant else lambda columns: [columns]
-        path, score = choose(program, cells, options, invalid, as_rows)
+        path, score = choose(program, cells, options, invalid, as_rows, terms=len(cells))
         path = layout.write(path, matrix.shape)
         return Structure(path.T if is_turned else path, score)
 

@@ -69,8 +69,10 @@ class Smooth(Best):
         """`exp((x - top) / temperature)`, with clean derivatives where that is 0."""
         gaps, fixed = _gaps(x, top), lax.stop_gradient(self.temperature)
         is_lost = gaps < math.log(jnp.finfo(x.dtype).tiny) * fixed
-        # The last factor is 1. It keeps the square of a small temperature out of the derivative.
-        scores = jnp.where(is_lost, 0, gaps) * (1 / fixed) * (1 / (self.temperature / fixed))
+        # This is 1. It keeps the square of a small temperature out of the derivative, which XLA
+        # would put back if it were a plain quotient, by merging the divisions.
+        ratio = 1 + (self.temperature - fixed) / fixed
+        scores = jnp.where(is_lost, 0, gaps) * (1 / fixed) * (1 / ratio)
         # XLA may round `x` and `top` differently, and a cold temperature magnifies that sliver.
         scores -= jnp.maximum(lax.stop_gradient(scores), 0)
         return jnp.where(is_lost, 0, jnp.exp(scores))
@@ -78,17 +80,19 @@ class Smooth(Best):
 
 @dataclasses.dataclass(frozen=True)
 class Drawn(Best):
-    """The value of `logsumexp`, whose cotangent goes to one entry, drawn by its softmax.
+    """The smooth maximum of softmax, whose cotangent goes to one entry, drawn by its weight.
 
     The rows of a call share their noise, so no structure may pass through two of them.
     """
 
     key: Array
+    temperature: Array
 
     def along(self, x: Array, axis: int) -> Array:
-        total = Smooth(Softmax(), jnp.ones((), x.dtype)).along(lax.stop_gradient(x), axis)
+        total = Smooth(Softmax(), self.temperature).along(lax.stop_gradient(x), axis)
         noise = jax.random.gumbel(self.key, (x.shape[axis], *[1] * (-axis - 1)), x.dtype)
-        noisy = _gaps(x, jnp.expand_dims(total, axis)) + lax.broadcast_to_rank(noise, x.ndim)
+        noise = self.temperature * lax.broadcast_to_rank(noise, x.ndim)
+        noisy = _gaps(x, jnp.expand_dims(total, axis)) + noise
         is_drawn = class_ids(x, axis) == peak(lax.stop_gradient(noisy), axis)[1]
         drawn = jnp.where(is_drawn & jnp.isfinite(x), x, 0).sum(axis)
         return total + (drawn - lax.stop_gradient(drawn))

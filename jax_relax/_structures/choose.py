@@ -16,6 +16,7 @@ from jax_relax._core.temperature import Auto
 from jax_relax._methods.softmax import Softmax
 from jax_relax._selection.options import Options
 from jax_relax._structures.best import Best, Drawn, Smooth
+from jax_relax._structures.extremes import Extremes
 from jax_relax._structures.temperature import as_one_row_each, for_structure
 
 Total = Callable[[Any], Array]
@@ -32,10 +33,11 @@ class Structure(NamedTuple):
     has no gradient. An entry of `+inf` is used, and the rest of the structure is chosen as usual.
     An unmasked NaN makes only its own instance NaN.
 
-    The built-in recurrences run in float32 at least, and are recentred at each step: the marginals
-    of a chain of 20,000 steps are within 3e-5 of float64. Marginals and their gradients are
-    accurate absolutely, and not each to its own size. The score is rounded to the dtype of the
-    inputs, so cast half precision to float32 for a loss that subtracts two scores.
+    The built-in recurrences run in float32 at least, and neither a long sum nor a fill such as -1e9
+    rounds the other scores away: the marginals of a chain of 20,000 steps are within 3e-5 of
+    float64. Marginals and their gradients are accurate absolutely, and not each to its own size.
+    The score is rounded to the dtype of the inputs, and may overflow it, so cast half precision to
+    float32 for a loss that subtracts two scores.
 
     Attributes:
         choice: In the shape of the scores: 1 at each entry that the structure uses, and 0
@@ -60,6 +62,7 @@ def choose(
     options: Options,
     invalid: Any = False,
     as_rows: AsRows = as_one_row_each,
+    terms: int | None = None,
 ) -> Structure:
     """The structure of one instance.
 
@@ -69,27 +72,30 @@ def choose(
         options: This instance's.
         invalid: Whether the result is to be NaN.
         as_rows: For `"auto"`, maps the scores to matrices whose rows may each have an offset.
+        terms: The most scores that a structure adds up, if the program does nothing else.
     """
     dtype, has_infinity = jax.tree.leaves(scores)[0].dtype, any_entry(jnp.isposinf, scores)
     method, temperature = _relaxation(scores, options, as_rows)
     invalid |= ~is_positive(temperature) | ~jnp.asarray(method.is_valid())
+    extremes = Extremes.of(scores, temperature, terms)
+    unit = jnp.asarray(extremes.unit, dtype)
     # Under shard_map, the gradient for scores that the devices share would be summed over them.
     varying = invalid, None if options.key is None else jax.random.key_data(options.key)
-    scores = jax.tree.map(lambda x: rules.batched_like(_below_infinity(x), varying), scores)
+    scores = jax.tree.map(lambda x: rules.batched_like(extremes.tamed(x), varying), scores)
 
     def total_under(best: Best) -> Total:
         return _as_pytree(functools.partial(program, best), scores)
 
     # Each result has a rule of its own, so that one that goes unused costs nothing.
     register = functools.partial(rules.register, forward_mode=options.forward_mode)
-    soft = total_under(Smooth(method, temperature))
+    soft = total_under(Smooth(method, unit * temperature))
     if options.hard:
-        hard = total_under(Best() if options.key is None else Drawn(options.key))
+        hard = total_under(Best() if options.key is None else Drawn(options.key, unit))
         used = _used(*lax.stop_gradient((hard, scores)))
         if recording.is_on() and options.key is not None:
-            log_total = _total(total_under(Smooth(Softmax(), jnp.ones((), dtype))), scores)
+            log_total = _total(total_under(Smooth(Softmax(), unit)), scores)
             logs = jnp.where(jnp.isfinite(log_total), _sum_of(used, scores) - log_total, 0)
-            used, relaxed = recording.record(logs, options.key, used, (soft, scores))
+            used, relaxed = recording.record(logs / unit, options.key, used, (soft, scores))
         else:
             relaxed = recording.hard_step((soft, scores))
         choice = register(_with_soft_derivatives, value=_as_it_is)(used, *relaxed)
@@ -99,6 +105,7 @@ def choose(
     else:
         choice, score = register(_used)(soft, scores), register(_total)(soft, scores)
 
+    score = extremes.restored(score)
     score += jnp.where(has_infinity & (score > jnp.finfo(dtype).max / 2), jnp.inf, 0)
     return jax.tree.map(lambda x: x * (1 + nan_where(invalid, dtype)), Structure(choice, score))
 
@@ -130,11 +137,6 @@ def _with_soft_derivatives(used: Any, soft: Total, scores: Any) -> Any:
 def _sum_of(used: Any, scores: Any) -> Array:
     terms = jax.tree.map(lambda n, x: (n * jnp.where(n == 0, 0, x)).sum(), used, scores)
     return jax.tree.reduce(jnp.add, terms)
-
-
-def _below_infinity(x: Array) -> Array:
-    """`+inf` as the largest float, which a recurrence can add to `-inf` and subtract again."""
-    return rules.stand_in(jnp.minimum(lax.stop_gradient(x), jnp.finfo(x.dtype).max), x)
 
 
 def _as_pytree(total: Total, scores: Any) -> Total:

@@ -64,7 +64,7 @@ class Fronts:
     def without_dead_ends(self, fronts: Array, shape: tuple[int, ...]) -> Array:
         """With `-inf` at the cells that the moves cannot join to both corners.
 
-        A front is centred on its best cell, so a high score there would round the others away.
+        They would otherwise sway a fitted temperature.
         """
         if self.slant:
             return fronts

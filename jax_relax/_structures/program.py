@@ -29,8 +29,9 @@ def dynamic_program(program: Callable[..., Array]) -> Callable[..., Structure]:
     The gradient of a maximum of sums marks the entries in the best sum, so the recurrence needs no
     backtracking. With each maximum smoothed, that gradient is the marginals.
 
-    The recurrence runs as it is written, with no recentring, and should reach each structure only
-    once. There is no `where`: forbid an entry with `-inf`.
+    The recurrence runs as it is written, so a fill such as -1e9 that every structure uses rounds
+    the other scores away. It should reach each structure only once. There is no `where`: forbid an
+    entry with `-inf`.
 
     Mensch and Blondel (2018),
     [Differentiable Dynamic Programming](https://arxiv.org/abs/1802.03676).

@@ -19,7 +19,8 @@ from jax_relax._selection.options import Options
 from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import choose
-from jax_relax._structures.sweep import centred, scan, shifted
+from jax_relax._structures.sweep import scan
+from jax_relax._structures.totals import Totals, best_along, best_of
 
 
 class Span(NamedTuple):
@@ -95,41 +96,43 @@ def span(
 
 
 def _program(best: Best, scores: tuple[Array, Array], longest: int) -> Array:
-    (start, start_offset), (end, end_offset) = map(centred, scores)
+    start, end = scores
     # With the positions in rows of `longest`, a span starts earlier in the row of its end, or
     # further along in the row before (van Herk, 1992).
-    start, end = _in_rows(start, longest), _in_rows(end, longest)
-    if len(start) == 1:
-        starts = _running(best.at(0), start)
+    rows = _in_rows(Totals.of(start), longest)
+    count = len(rows.low)
+    if count == 1:
+        starts = _running(best.at(0), rows)
     else:
-        so_far, backwards = jnp.split(_running(best.at(0), jnp.vstack([start, start[:, ::-1]])), 2)
-        further_along = shifted(backwards[:, ::-1], -1)
-        starts = best.at(1).of(shifted(further_along.T).T, so_far)
-    return best.at(2)((starts + end).ravel()) + start_offset + end_offset
+        both = _running(best.at(0), rows.map(lambda x: jnp.vstack([x, x[:, ::-1]])))
+        further_along = both.map(lambda x: x[count:, ::-1]).shifted(-1)
+        starts = best_of(best.at(1), further_along.shifted(axis=0), both.map(lambda x: x[:count]))
+    return best_along(best.at(2), starts.map(lambda x: x.ravel()[: len(end)]).plus(end)).value
 
 
-def _running(best: Best, x: Array) -> Array:
-    """The best of each row so far, by blocks: two short loops round far less than a long one."""
-    blocks = _in_rows(x, math.isqrt(x.shape[-1] - 1) + 1)
-    within = _one_by_one(best.at(0), blocks)
-    before = shifted(_one_by_one(best.at(1), within[..., -1]))
-    found = best.at(2).of(jnp.broadcast_to(before[..., None], within.shape), within)
-    return found.reshape(len(x), -1)[:, : x.shape[-1]]
+def _running(best: Best, rows: Totals) -> Totals:
+    """The best of each row so far, by blocks, in two short loops."""
+    count, width = rows.low.shape
+    within = _one_by_one(best.at(0), _in_rows(rows, math.isqrt(width - 1) + 1))
+    before = _one_by_one(best.at(1), within.map(lambda x: x[..., -1])).shifted()
+    before = before.map(lambda x: jnp.broadcast_to(x[..., None], within.low.shape))
+    return best_of(best.at(2), before, within).map(lambda x: x.reshape(count, -1)[:, :width])
 
 
-def _one_by_one(best: Best, x: Array) -> Array:
-    def step(best: Best, so_far: Array, entry: Array) -> tuple[Array, Array]:
-        so_far = best.of(so_far, entry)
+def _one_by_one(best: Best, rows: Totals) -> Totals:
+    def step(best: Best, so_far: Totals, entry: Totals) -> tuple[Totals, Totals]:
+        so_far = best_of(best, so_far, entry)
         return so_far, so_far
 
-    _, found = scan(best, step, jnp.full_like(x[..., 0], -jnp.inf), jnp.moveaxis(x, -1, 0))
-    return jnp.moveaxis(found, 0, -1)
+    nothing = Totals.of(jnp.full_like(rows.low[..., 0], -jnp.inf))
+    _, found = scan(best, step, nothing, rows.map(lambda x: jnp.moveaxis(x, -1, 0)))
+    return found.map(lambda x: jnp.moveaxis(x, 0, -1))
 
 
-def _in_rows(x: Array, width: int) -> Array:
+def _in_rows(totals: Totals, width: int) -> Totals:
     """Cuts the last axis into rows, and fills the last row with `-inf`."""
-    padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % width)]
-    return jnp.pad(x, padding, constant_values=-jnp.inf).reshape(*x.shape[:-1], -1, width)
+    *batch, size = totals.low.shape
+    return totals.padded(0, -size % width).map(lambda x: x.reshape(*batch, -1, width))
 
 
 def _inside(start: Array, end: Array) -> Array:
@@ -153,9 +156,8 @@ def _span(start: Array, end: Array, options: Options, *, longest: int) -> Span:
     def one(options: Options, *given: Array) -> Span:
         scores = tuple(instances.widened(x, dtype, options.where) for x in given)
         program = functools.partial(_program, longest=longest)
-        (start, end), score = choose(
-            program, scores, options, instances.is_invalid(scores, options)
-        )
+        invalid = instances.is_invalid(scores, options)
+        (start, end), score = choose(program, scores, options, invalid, terms=2)
         return Span(start, end, _inside(start, end), score)
 
     scores = (jnp.broadcast_to(x, options.axes.shape) for x in (start, end))

@@ -14,7 +14,7 @@ from jax_relax._selection.options import Options
 from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
-from jax_relax._structures.sweep import shifted, sweep, uncentred
+from jax_relax._structures.sweep import scan
 
 
 def subset(
@@ -75,13 +75,17 @@ def _program(best: Best, logits: Array, k: int) -> Array:
     better = jnp.maximum(fixed, price)
     options = price - better, logits - better
 
-    def step(best: Best, by_count: Array, option: tuple[Array, Array]) -> Array:
+    def step(best: Best, by_count: Array, option: tuple[Array, Array]) -> tuple[Array, Array]:
         leave, take = option
-        return best.of(by_count + leave, shifted(by_count) + take)
+        one_fewer = jnp.pad(by_count[:-1], (1, 0), constant_values=-jnp.inf)
+        by_count = best.of(by_count + leave, one_fewer + take)
+        # A smooth total grows with the length, and would round the differences away.
+        offset = lax.stop_gradient(by_count).max()
+        return by_count - offset, offset
 
     nothing_taken = jnp.full(k + 1, -jnp.inf, logits.dtype).at[0].set(0)
-    by_count, offset = sweep(best, step, nothing_taken, options)
-    return uncentred(by_count[k], offset + largest.sum())
+    by_count, offsets = scan(best, step, nothing_taken, options)
+    return by_count[k] + (offsets.sum() + largest.sum())
 
 
 @compiled(instances.structure_spec, static=("k",), records=True)
@@ -89,6 +93,6 @@ def _subset(logits: Array, options: Options, *, k: int) -> Structure:
     def one(options: Options, logits: Array) -> Structure:
         logits = instances.widened(logits, logits.dtype, options.where)
         invalid = instances.is_invalid(logits, options)
-        return choose(functools.partial(_program, k=k), logits, options, invalid)
+        return choose(functools.partial(_program, k=k), logits, options, invalid, terms=k)
 
     return instances.rounded(instances.each_instance(one, options, logits), logits.dtype)

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,7 +14,8 @@ from jax_relax._selection.options import Options
 from jax_relax._structures import instances
 from jax_relax._structures.best import Best
 from jax_relax._structures.choose import Structure, choose
-from jax_relax._structures.sweep import centred, sweep, uncentred, without_offsets
+from jax_relax._structures.sweep import sweep
+from jax_relax._structures.totals import Totals, best_along
 
 
 def viterbi(
@@ -92,17 +92,16 @@ def viterbi(
 
 def _program(best: Best, scores: tuple[Array, Array], length: Array | None) -> Array:
     emissions, transitions = scores
-    emissions, offsets = jax.vmap(centred)(emissions)
-    transitions, moved = without_offsets(transitions) if transitions.ndim == 3 else (transitions, 0)
 
-    def step(best: Best, totals: Array, given: tuple[Array, Array | None]) -> Array:
+    def step(best: Best, totals: Totals, given: tuple[Array, Array | None]) -> Totals:
         emitted, moves = given
-        return emitted + best(totals[:, None] + (transitions if moves is None else moves), axis=0)
+        moved = totals.map(lambda x: x[:, None]).plus(transitions if moves is None else moves)
+        return best_along(best, moved, axis=0).plus(emitted)
 
     inputs = emissions[1:], transitions if transitions.ndim == 3 else None
     count = None if length is None else length - 1
-    totals, offset = sweep(best.at(0), step, emissions[0], inputs, count)
-    total = uncentred(best.at(1)(totals), offset + offsets.sum() + moved)
+    totals = sweep(best.at(0), step, Totals.of(emissions[0]), inputs, count)
+    total = best_along(best.at(1), totals).value
     return total if length is None else jnp.where(length == 0, 0, total)
 
 
@@ -129,8 +128,8 @@ def _viterbi(
             invalid = instances.is_out_of_range(length, steps)
         invalid |= instances.is_invalid((emissions, moves), options)
         program = functools.partial(_program, length=length)
-        (choice, _), score = choose(program, (emissions, moves), options, invalid, _by_step)
-        return Structure(choice, score)
+        found = choose(program, (emissions, moves), options, invalid, _by_step, terms=2 * steps)
+        return Structure(found.choice[0], found.score)
 
     # One matrix for all steps stays one. Its gradient is summed in the working dtype.
     is_shared = transitions.ndim == 2 or (transitions.shape[-3] == 1 and steps != 2)

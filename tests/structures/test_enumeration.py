@@ -77,6 +77,45 @@ def test_forbidden_entries_get_exact_zeros(problem):
             check(problem, scores, 0.7, np.maximum(scores, fill))
 
 
+@over(BUILT_IN)
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30, -HUGE])
+def test_a_fill_that_every_structure_uses_hides_no_other_score(problem, fill):
+    scores = problem.scores(15)
+    is_fill = np.random.default_rng(15).random(scores.shape) < np.linspace(0.5, 1, 6)[:, None]
+    # Counted apart, since float64 cannot add the other scores to every fill either.
+    counts, rest = problem.totals(is_fill), problem.totals(np.where(is_fill, 0, scores))
+    fewest = counts.min(-1)
+    assert fewest.max() >= 2
+    rest[counts > fewest[:, None]] = -np.inf
+    p, given = scipy.special.softmax(rest, axis=-1), np.where(is_fill, fill, scores)
+    soft, hard = (problem.probe(given, hard=hard) for hard in (False, True))
+    assert_close((soft.choice, soft.d_score), (p @ problem.shows, p @ problem.uses))
+    assert_close(rest[(hard.choice[:, None] == problem.shows).all(-1)], rest.max(-1))
+    gains = np.float64(problem.cotangent()) @ problem.shows.T
+    assert_close(hard.d_choice, (p * (gains - (p * gains).sum(-1, keepdims=True))) @ problem.uses)
+    expected = fewest * np.float64(fill) + rest.max(-1)
+    assert_close(hard.score, np.where(expected < -HUGE, -np.inf, expected))
+
+
+@over(BUILT_IN)
+def test_two_kinds_of_fill_hide_no_other_score(problem):
+    scores = problem.scores(16)
+    fills = np.random.default_rng(16).choice([0, -1e4, -1e9], scores.shape)
+    check_soft(problem, np.where(fills, np.float32(fills), scores), 1.0)
+
+
+@over([problem for problem in BUILT_IN if "subset" not in problem.name])
+def test_huge_scores_that_no_structure_can_use_change_nothing(problem):
+    rng, scores = np.random.default_rng(17), problem.scores(17)
+    spared = problem.uses[rng.integers(len(problem.uses), size=len(scores))] > 0
+    scores[~spared & (rng.random(scores.shape) < 0.6)] = -np.inf
+    is_stranded = ((problem.totals(scores) > -np.inf) @ problem.uses == 0) & (scores > -np.inf)
+    assert is_stranded.any()
+    for huge in 1e9, np.inf, HUGE * rng.random(scores.shape):
+        for check in check_soft, check_hard:
+            check(problem, scores, 1.0, np.where(is_stranded, huge, scores))
+
+
 @over(VARIANTS[1:3])
 def test_what_padding_holds_changes_nothing(problem):
     scores, is_padding = problem.scores(4), problem.uses.sum(0) == 0
@@ -168,6 +207,11 @@ def test_samples_follow_the_scores_at_any_temperature(problem):
     pooled = [np.append(x[~is_rare], x[is_rare].sum()) for x in (is_drawn.sum(0), p)]
     assert_follows(*pooled)
     assert_close(score, problem.totals(scores)[0, is_drawn.argmax(-1)])
+    # Beside fills whose sums would overflow, the same key gives the same samples.
+    entries = np.flatnonzero(problem.uses.any(0))[1:3]
+    forbidden, filled = scores.copy(), scores.copy()
+    forbidden[0, entries], filled[0, entries] = -np.inf, (-HUGE, -HUGE / 2)
+    assert (draw(filled)[0] != draw(forbidden)[0]).mean() < 1e-4
 
 
 @over([MAIN[1], MAIN[3]])

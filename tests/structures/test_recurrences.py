@@ -10,7 +10,7 @@ import oracles
 import pytest
 import scipy.special
 from checking import assert_close, temporary_bytes
-from structure_cases import knapsack, paths
+from structure_cases import MAIN, knapsack, paths
 
 import jax_relax as rx
 
@@ -269,6 +269,27 @@ def test_a_monotonic_alignment_ignores_dead_ends_and_offsets_of_columns():
     for temperature in 1.0, "auto":
         found = rx.align(scores, moves="monotonic", temperature=temperature, hard=False).choice
         assert_close(found, np.broadcast_to(found[0], found.shape))
+
+
+@pytest.mark.optimised
+def test_an_alignment_through_300_fills_is_that_of_the_real_cells():
+    problem = MAIN[2]
+    scores = problem.scores(17, rows=1)
+    expected = (problem.probabilities(scores, 1.0) @ problem.shows).reshape(3, 4)
+    for fill in -1e9, -1e30, np.finfo(np.float32).min:
+        padded = np.pad(scores.reshape(3, 4), (0, 300), constant_values=fill)
+        choice = np.asarray(rx.align(padded, hard=False).choice)
+        assert_close((choice[:3, :4], choice[3:, 4:]), (expected, np.eye(300)))
+
+
+@pytest.mark.optimised
+def test_the_gradient_of_a_tiny_temperature_is_that_of_any_other_units():
+    # With no batch and no loop, since XLA merges only divisions that it sees side by side.
+    pick, scores = rx.dynamic_program(lambda best, x: best(x)), np.float32([1, 2, 0.5])
+    slope = jax.jit(jax.grad(lambda t, x: pick(x, temperature=t, hard=False).choice[0]))
+    p = scipy.special.softmax(np.float64(scores))
+    for unit in np.float32([1e-28, 1e-20, 1, 1e25]):
+        assert_close(unit * slope(unit, unit * scores), p[0] * (p @ scores - scores[0]))
 
 
 X, ITEMS = np.zeros((2, 3, 4), np.float32), (np.zeros(2, np.float32), np.int32([1, 2]), 2)

@@ -206,16 +206,16 @@ def check_key(key: Any, user: str) -> Array:
     return key
 
 
-def check_count(name: str, value: Any, limit: float = 2**31 - 1) -> int:
-    """Checks a static, positive integer. Loops and indices count in int32."""
+def check_count(name: str, value: Any, limit: float = 2**31 - 1, *, least: int = 1) -> int:
+    """Checks a static integer and its range. Loops and indices count in int32."""
     try:
         count = operator.index(value)
     except TypeError:
         raise TypeError(
             f"{name} must be a Python int, got {value!r}. Under jit, make it static."
         ) from None
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1, got {name}={count}.")
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {name}={count}.")
     if count > limit:
         raise ValueError(f"{name} must be at most {limit}, got {name}={count}.")
     return count
