@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_relax._core.arguments.checks import is_inexact, result_dtype, working_dtype
+from jax_relax._core.arithmetic.reductions import class_ids
 from jax_relax._core.derivatives import rules
 from jax_relax._order.laplace import sums_on_each_side
 from jax_relax._order.ordering import Ordering
@@ -18,15 +20,26 @@ from jax_relax._selection.tables import read_rows
 Centre = Callable[[Points, Array, Array], Array]
 
 
-def _row_centre(points: Points, values: Array, live: Array) -> Array:
-    """The number nearest to 0 in the range of a row's values. Subtracting it enlarges none."""
-    lowest = jnp.where(live, values, jnp.inf).min(axis=-2, keepdims=True)
-    highest = jnp.where(live, values, -jnp.inf).max(axis=-2, keepdims=True)
-    return _nearest_to_zero(lowest, highest)
+def _cluster_centres(points: Points, values: Array, live: Array) -> Array:
+    """The number nearest to 0 in the range of each cluster's values. Subtracting it enlarges none.
+
+    A cluster is a run of items within reach of each other, so no mean draws on two of them.
+    """
+
+    def greatest(x: Array, cluster: Array) -> Array:
+        return jax.ops.segment_max(x, cluster, len(x), indices_are_sorted=True)[cluster]
+
+    clusters = jnp.cumsum((points.gaps >= REACH) & (class_ids(points.positions) > 0), axis=-1)
+    both = jnp.where(live, jnp.concatenate([values, -values], axis=-1), -jnp.inf)
+    ends = jnp.vectorize(greatest, signature="(n,f),(n)->(n,f)")(both, clusters)
+    highest, negated_lowest = jnp.split(ends, 2, axis=-1)
+    return _nearest_to_zero(-negated_lowest, highest)
 
 
-def _cluster_centre(points: Points, values: Array, live: Array) -> Array:
-    """The same for each run of items within reach of each other, when the values are the scores."""
+def _score_centres(points: Points, values: Array, live: Array) -> Array:
+    """The same when the values are the scores. Without noise, a cluster's ends give its range."""
+    if points.residues is not None:
+        return _cluster_centres(points, values, live)
     positions, starts = points.positions, points.gaps >= REACH
     firsts = jnp.where(starts, positions, positions[..., :1])
     lasts = jnp.where(jnp.roll(starts, -1, axis=-1), positions, positions[..., -1:])
@@ -36,10 +49,15 @@ def _cluster_centre(points: Points, values: Array, live: Array) -> Array:
     return jnp.sign(values) * jnp.abs(_nearest_to_zero(2 * first, 2 * last))[..., None]
 
 
+def sorted_centres(x: Array, ordering: Ordering) -> Array:
+    """What each of the scores `[..., N]`, given in their hard order, shares with its cluster."""
+    live = (ordering.slots < ordering.count)[..., None]
+    return _score_centres(*lax.stop_gradient((ordering.points, x[..., None])), live)[..., 0]
+
+
 def soft_sorted(x: Array, ordering: Ordering) -> Array:
     """The soft sort of the scores `[..., N]` themselves, given in their hard order."""
-    centre = _cluster_centre if ordering.items.residues is None else _row_centre
-    soft = functools.partial(_soft, centre)
+    soft = functools.partial(_soft, _score_centres)
     rule = rules.register(soft, forward_mode=ordering.options.forward_mode)
     return rule(x[..., None], ordering.points, ordering.outcome(ordering.slots))[..., 0]
 
@@ -54,7 +72,7 @@ def read_sorted(table: Array, ordering: Ordering) -> Array:
     if hard and not is_inexact(table):
         return read_rows(table, index)
 
-    soft = functools.partial(_soft, _row_centre)
+    soft = functools.partial(_soft, _cluster_centres)
 
     def surrogate(taken: Array, points: Points, outcome: Outcome) -> Array:
         values = rules.skip_cotangent(taken, forward_mode=forward_mode)

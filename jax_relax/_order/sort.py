@@ -21,7 +21,7 @@ from jax_relax._core.temperature import Temperature
 from jax_relax._methods.protocol import Method
 from jax_relax._order.matrix_rows import choices, read_slots
 from jax_relax._order.ordering import Ordering, at, check_orders, items_back, items_last
-from jax_relax._order.running_means import read_sorted, soft_sorted
+from jax_relax._order.running_means import read_sorted, soft_sorted, sorted_centres
 from jax_relax._selection.gather import check_batch
 from jax_relax._selection.options import Options, logits_spec
 from jax_relax._selection.tables import PyTree, check_values, map_tables, table_specs
@@ -213,9 +213,20 @@ def _soft_values(x: Array, ordering: Ordering, slots: Array | None) -> Array:
     if is_softmax:
         result = soft_sorted(jnp.where(is_remote(exact) | is_dead, 0, exact), ordering)
     else:
-        result = read_slots(jnp.where(is_remote(x), 0, x), ordering, read, x.ndim - 1)
+        result = _centred_read(jnp.where(is_remote(x), 0, x), ordering, read)
     result = jnp.where(is_remote(exact) & ~is_dead, exact, result)
     return at(result, slots) if is_softmax and slots is not None else result
+
+
+def _centred_read(x: Array, ordering: Ordering, slots: Array) -> Array:
+    """`read_slots` of the scores. What a cluster's scores share would round their gradient away."""
+    # Weights of no known form may reach from one cluster to the next.
+    if ordering.options.traits.alpha is None:
+        return read_slots(x, ordering, slots, x.ndim - 1)
+    centres = sorted_centres(at(x, ordering.order), ordering)
+    centres = jnp.where(ordering.slots < ordering.count, centres, 0)
+    centred = x - ordering.by_item(centres)
+    return at(centres, slots) + read_slots(centred, ordering, slots, x.ndim - 1)
 
 
 def read_in_order(values: PyTree, ordering: Ordering, batch_dims: int) -> PyTree:

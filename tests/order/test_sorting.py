@@ -10,6 +10,7 @@ import numpy as np
 import oracles
 import pytest
 from checking import assert_close, assert_follows, temporary_bytes
+from compiling import skip_if_miscompiled
 from contract_cases import LOGITS, METHODS, SOME_MASKED, SORTS, VALUES, over
 from jax import lax
 
@@ -99,6 +100,7 @@ def test_value_gradient_and_hessian_with_ties(name, options, float64):
 
 @pytest.mark.optimised
 def test_long_rows_are_accurate(form):
+    skip_if_miscompiled()
     length = 40_000
     noise, slots = oracles.normal(0, length), np.linspace(0, length - 1, 60).astype(int)
     rows = np.float32([noise, 1e4 * noise, 1e3 + noise, np.arange(length) / 1e4, np.exp(3 * noise)])
@@ -125,6 +127,29 @@ def test_float32_gradients_of_long_offset_and_tied_rows(function):
     with jax.enable_x64():
         wide = np.asarray(gradient(np.float64(rows)))
     assert np.all(np.abs(narrow - wide).max(axis=1) <= 1e-4 * np.abs(wide).max(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("sort", "gumbel_softmax"), ("sort", "sparsemax"), ("sort_by", "softmax")],
+)
+def test_float32_gradients_in_clusters_far_from_each_other(name, method):
+    x, cotangent = oracles.normal(0, 2, 10)
+    x = np.float32(x + np.array([0, 1e9, -1e9, 1e5, 0, 1e9, 1e5, -1e9, 1e9, 1e5]))
+    noise = np.float64(jax.random.gumbel(KEY, x.shape)) if method == "gumbel_softmax" else 0
+
+    def ours(x):
+        args = (x, x) if name == "sort_by" else (x,)
+        options = {"method": method, "temperature": 1.0, "key": KEY, "descending": True}
+        return getattr(rx, name)(*args, **options) @ cotangent
+
+    def theirs(x):
+        matrix, _ = dense(x + noise, 1.0, descending=True, method=method.removeprefix("gumbel_"))
+        return matrix @ x @ np.float64(cotangent)
+
+    with jax.enable_x64():
+        expected = np.asarray(jax.jit(jax.grad(theirs))(np.float64(x)))
+    assert_close(jax.jit(jax.grad(ours))(x), expected)
 
 
 @pytest.mark.parametrize("descending", [False, True])
