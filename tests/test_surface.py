@@ -94,4 +94,6 @@ def test_the_transforms_share_what_lies_below_them_and_nothing_of_each_other():
 
 def test_only_the_table_knows_a_primitive_by_name():
     for path in (PACKAGE / "_transforms").rglob("*.py"):
-        assert not re.search(r"\.name(\.\w+\(| (==|!=|in|not in) )", path.read_text()), path
+        assert not re.search(
+            r'\.name(\.\w+\(| (==|!=|in|not in) )|\bname [=!]= "', path.read_text()
+        ), path

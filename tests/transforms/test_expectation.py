@@ -734,7 +734,7 @@ def another_key(key, s):
         (half_precision, "bernoulli", "float32"),
         (half_precision_logits, "categorical", "float32"),
         (summed_noise, "> 0", "not known"),
-        (over_its_size, "abs", "not known"),
+        (over_its_size, "abs", "pole"),
         (out_of_domain, "isfinite", "not known"),
         (ours_rounded_through, "rx.", "surrogate"),
         (stopped_hard_part, "> 0", "not known"),

@@ -61,6 +61,7 @@ EXAMPLES = {
     "rev": jnp.flip,
     "transpose": lambda x: x.reshape(2, 2).T,
     "stack": lambda x: jnp.stack([x, x]),
+    "slice": lambda x: lax.slice(x, [1], [3]),
     "unstack": jnp.unstack,
     "top_k": lambda x: lax.top_k(x, 2),
     "approx_top_k": lambda x: lax.approx_max_k(x, 2),
@@ -117,7 +118,7 @@ def test_the_table_knows_every_primitive_of_the_installed_jax():
     assert sorted(found - RULES.keys()) == []
 
 
-ACTIVATIONS = sorted(jaxprs.CONTINUOUS - {"_interp", "sinc"})
+ACTIVATIONS = sorted(jaxprs.ACTIVATIONS)
 
 
 @pytest.mark.quick
@@ -126,10 +127,8 @@ ACTIVATIONS = sorted(jaxprs.CONTINUOUS - {"_interp", "sinc"})
     [
         ("_interp", lambda x: jnp.interp(x, x, x)),
         ("sinc", jnp.sinc),
-        *(
-            (name, getattr(jax.nn, name))
-            for name in sorted(jaxprs.CONTINUOUS - {"_interp", "sinc"})
-        ),
+        ("hypot", lambda x: jnp.hypot(x, x)),
+        *((name, getattr(jax.nn, name)) for name in ACTIVATIONS),
         (jaxprs.CLIP, lambda x: jnp.clip(x, 0, 1)),
         (jaxprs.LOG_SOFTMAX, jax.nn.log_softmax),
         *(

@@ -69,6 +69,44 @@ def chamfer(x, u):
     return jnp.linalg.norm(there, axis=-1).mean() + jnp.linalg.norm(back, axis=-1).mean()
 
 
+def expanded(x, u, factor=2):
+    return jnp.sum(x**2, -1, keepdims=True) - factor * x @ u.T + jnp.sum(u**2, -1)
+
+
+def unit(x):
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def nearest(x, u):
+    return u[distances(x, u).argmin(-1)]
+
+
+def best_trajectory(x, u):
+    def error(paths):
+        return jnp.linalg.norm(paths - u[:2], axis=-1).mean(-1)
+
+    paths = jnp.stack([x, x**2], 1)
+    return error(paths[error(paths).argmin()])
+
+
+def residual_stages(x, u):
+    def stage(residual, codes):
+        residual -= nearest(residual, codes)
+        return residual, jnp.sum(residual**2)
+
+    return lax.scan(stage, x, u[:, None] + u)[1]
+
+
+def vq_vae(x, u):
+    """With channels first, and codes as columns."""
+    z, codes = jnp.tanh(x.T @ jnp.tile(u, 2)[:, :6]).reshape(N, 2, 3), u.T
+    flat = z.transpose(1, 2, 0).reshape(-1, N)
+    table = jnp.square(flat).sum(1)[:, None] - 2 * (flat @ codes) + jnp.square(codes).sum(0)
+    q = codes.T[jnp.argmax(-table, 1).reshape(2, 3)].transpose(2, 0, 1)
+    losses = jnp.mean((q - sg(z)) ** 2) + 0.25 * jnp.mean((sg(q) - z) ** 2)
+    return losses + jnp.sin(z + sg(q - z)).sum()
+
+
 def two_hot(x, u):
     below, above = jnp.floor(x), jnp.ceil(x)
     share = ((above - x) / (above - below + 1e-5))[..., None]
@@ -77,6 +115,7 @@ def two_hot(x, u):
 
 CONTINUOUS = {
     "relu": lambda x, u: jnp.where(x > 0, x, 0) + x * (x >= 0) + x * jnp.heaviside(x, 0.0),
+    "a flag beside an equal float": lambda x, u: jnp.where((x > 0) | False, x, 0.0),
     "prelu": lambda x, u: jnp.where(x > 0, x, u[0] * x),
     "maximum": lambda x, u: jnp.where(x > u, x, u),
     "two masks": lambda x, u: (lambda m: m * jnp.exp(x) + (1 - m) * (1 + x))(1.0 * (x > 0)),
@@ -113,6 +152,32 @@ CONTINUOUS = {
     )(u[distances(x, u).argmin(-1)]),
     "the nearest level": lambda x, u: (x - T[abs(x[..., None] - T).argmin(-1)]) ** 2,
     "k-means": lambda x, u: jnp.mean((u[distances(x, u).argmin(-1)] - x) ** 2),
+    "an expanded distance": lambda x, u: jnp.mean((u[expanded(x, u).argmin(-1)] - x) ** 2),
+    "half of it": lambda x, u: ((x - u[best(x @ u.T - 0.5 * (u * u).sum(-1))]) ** 2).sum(-1),
+    "its root": lambda x, u: jnp.linalg.norm(
+        x - one_hot(jnp.sqrt(jax.nn.relu(expanded(x, u).clip(0))).argmin(-1), 3) @ u, axis=-1
+    ),
+    "a VQ-VAE": vq_vae,
+    "an inner product": lambda x, u: jnp.einsum("nd,nd->n", x, u[best(x @ u.T)]),
+    "a cosine": lambda x, u: jnp.sum((unit(x) - unit(u)[best(x @ unit(u).T)]) ** 2),
+    "two neighbours": lambda x, u: jnp.sum(
+        (x[:, None] - u[lax.top_k(-expanded(x, u), 2)[1]]) ** 2, -1
+    ),
+    "weighted queries": lambda x, u: jnp.sum(x[:, :1] * (x - u[expanded(x, u).argmin(-1)]) ** 2),
+    "clouds under vmap": lambda x, u: jax.vmap(chamfer)(jnp.stack([x, u]), jnp.stack([u, x**2])),
+    "a table on a device": lambda x, u: jnp.sum(
+        (x - jax.device_put(u)[distances(x, u).argmin(-1)]) ** 2
+    ),
+    "a one-hot that is written": lambda x, u: jnp.sum(
+        (x - jnp.zeros((3, 3)).at[jnp.arange(3), expanded(x, u).argmin(-1)].set(1) @ u) ** 2
+    ),
+    "the best trajectory": best_trajectory,
+    "padded queries": lambda x, u: jnp.mean((x - nearest(x, u)) ** 2, where=U[:, :1] > 0),
+    "the nearest other": lambda x, u: jnp.sum(
+        (x - x[(distances(x, x) + 1e9 * jnp.eye(3)).argmin(1)]) ** 2
+    ),
+    "the best of some, by a sum": lambda x, u: rows(x, best(x - 1e9 * (U > 0))[:, None]),
+    "the likeliest of some": lambda x, u: rows(x, best(jnp.where(U > 0, softmax(x), 0))[:, None]),
     "elu by hand": lambda x, u: jnp.where(x > 0, x, u * jnp.expm1(jnp.where(x > 0, 0, x))),
     "a series": sinc,
     "a guarded logarithm": lambda x, u: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0),
@@ -197,6 +262,25 @@ JUMPS = {
     "each feature's distance": lambda x, u: (x - u[distances(x, u).argmin(-1)]) ** 2,
     "another's neighbour": lambda x, u: jnp.sum((x - u[distances(x, u).argmin(1)[::-1]]) ** 2),
     "the wrong neighbour": lambda x, u: ((x - u[distances(x, u).argmin(0)]) ** 2).sum(-1),
+    "a wrong expansion": lambda x, u: jnp.sum((x - u[expanded(x, u, 1.999).argmin(-1)]) ** 2),
+    "an inner product's row": lambda x, u: jnp.sum((x - u[best(x @ u.T)]) ** 2),
+    "a bias for each row": lambda x, u: jnp.sum((x - u[best(1e-6 * T[:3] - expanded(x, u))]) ** 2),
+    "weighted features": lambda x, u: jnp.sum(T * (x - u[expanded(x, u).argmin(-1)]) ** 2),
+    "a summed error": lambda x, u: jnp.sum((x - u[expanded(x, u).argmin(-1)]).sum(0) ** 2),
+    "all pairs": lambda x, u: jnp.sum((x[:, None] - u[expanded(x, u).argmin(-1)]) ** 2),
+    "all products": lambda x, u: x @ u[best(x @ u.T)].T,
+    "a decoder beside the distance": lambda x, u: (lambda q: jnp.sum((q - x) ** 2 + 1e-6 * q))(
+        u[expanded(x, u).argmin(-1)]
+    ),
+    "residual stages": residual_stages,
+    "a weight for each row": lambda x, u: (lambda i: jnp.sum(T[i, None] * (x - u[i]) ** 2))(
+        distances(x, u).argmin(-1)
+    ),
+    "clipped distances": lambda x, u: jnp.sum((x - u[distances(x, u).clip(4).argmin(-1)]) ** 2),
+    "masked features": lambda x, u: jnp.where(U > 0, (x - nearest(x, u)) ** 2, 0).sum(),
+    "a fill that may win": lambda x, u: rows(x, best(jnp.where(U > 0, x, 0))[:, None]),
+    "a sample's score": lambda x, u: rows(x, jax.random.categorical(KEY, x)[:, None]),
+    "scores with a bonus": lambda x, u: rows(x, best(x + 2 * (1 - sigmoid(u)))[:, None]),
     "a learned bound": lambda x, u: jnp.minimum(u + 0.1 * (x > 0), u[0, 0]),
     "learned bounds": lambda x, u: jnp.clip(u + 0.1 * (x > 0), -(u**2), u**2),
     "a clipped move": lambda x, u: jnp.maximum(u - 0.1 * (x > 0), KNOTS),
@@ -360,6 +444,23 @@ def test_each_verdict_whatever_else_the_loss_holds(verdict, name):
     found, report = verdicts(with_decay)
     assert found == {verdict}
     assert bool(report.partly_blocked) == (verdict in ("jumps", "masks")) and not report.cut_off
+
+
+def error(x, u):
+    return jnp.sum((x - nearest(x, u)) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "first"),
+    [
+        (lambda x, u: error(x - u[best(x @ u.T)], u), "jumps"),
+        (lambda x, u: error(jnp.round(x), u), "jumps"),
+        (lambda x, u: error(x, (u[:, None] + u)[best(x[:, 0])]), "jumps"),
+        (lambda x, u: u[0][jnp.where(x[0] > 0, u[0], jnp.inf).argmin()], "masks"),
+    ],
+)
+def test_a_continuous_choice_does_not_excuse_the_steps_before_it(fn, first):
+    assert [step.verdict for step in verdicts(fn)[1].steps] == [first, "continuous"]
 
 
 def test_steps_are_listed_in_order_with_their_place_and_kind():

@@ -116,9 +116,10 @@ class Analysis(Dataflow):
             return Verdict.HAS_GRADIENT
         if not self._exact and step in self._policy_gradients.samples:
             return Verdict.HAS_GRADIENT
-        if not reaches(self._harmless) or self.continuity(step) is Continuity.SHOWN:
+        harmless = self._covered.union(self._own_scores.get(step, ()))
+        if not reaches(harmless) or self.continuity(step) is Continuity.SHOWN:
             return Verdict.CONTINUOUS
-        if not reaches(self._harmless | self._masks):
+        if not reaches(harmless | self._masks):
             return Verdict.MASKS
         return Verdict.CONTINUOUS if self.continuity(step) is Continuity.LIKELY else Verdict.JUMPS
 
@@ -134,7 +135,7 @@ class Analysis(Dataflow):
         is_known = step.place.sampler or not step.helpers.isdisjoint(jaxprs.CONTINUOUS)
         if is_nan_test or step.has(Trait.CHECK) or is_known:
             return Continuity.SHOWN
-        group, changing = self.group_of(results), self._ways_round(self._harmless)
+        group, changing = self.group_of(results), self._ways_round(self._covered)
 
         def matters(operand: Value, output: Value) -> bool:
             return bool(changing[output] & group) and (operand, output) not in self._covered
@@ -173,9 +174,8 @@ class Analysis(Dataflow):
         return frozenset(self._straight_through | self._policy_gradients.weights)
 
     @functools.cached_property
-    def _harmless(self) -> frozenset[Edge]:
-        """Those, and the reads of a choice's own score."""
-        return self._covered.union(find_own_scores(self.program, self.varied))
+    def _own_scores(self) -> dict[Step, set[Edge]]:
+        return find_own_scores(self.program, self)
 
     def _find_ways_round(self, uses: frozenset[Edge]) -> Bits:
         """The groups of outputs that each value reaches by none of these uses."""

@@ -46,6 +46,20 @@ def find_masks(program: Program, flow: Dataflow) -> Iterator[Edge]:
             zeroed[root] = maskers[0], scores
 
 
+def is_penalty(term: Value) -> bool:
+    """Whether a term of some scores is made of flags and constants alone, as `-1e9 * taken` is."""
+
+    def parts(value: Value) -> list[Value]:
+        step = value.made_by(Trait.ADD, Trait.PRODUCT, Trait.SELECT, Trait.LOG, Trait.RELAYOUT)
+        return step.inputs if step and not _is_number(value) else []
+
+    earlier = closure([term], parts, limit=16)
+    unknown = [value for value in earlier if not (_is_number(value) or parts(value))]
+    # Flags that are given as floats show only by the form `(1 - keep) * size`.
+    is_marked = any(value.source and _marks_flags(value.source) for value in earlier)
+    return len(earlier) < 16 and all(is_marked and value.source is None for value in unknown)
+
+
 def _root(value: Value, flags: set[Value]) -> Value:
     """The flags before they were cast, broadcast, negated or scaled."""
     while (step := value.source) and (step.rule.is_elementwise or step.has(Trait.RELAYOUT)):

@@ -3,11 +3,14 @@
 Two classes change places where their scores are equal, so such a read does not jump.
 """
 
+import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jax_relax._transforms.analysis.dataflow import Edge
+from jax_relax._transforms.analysis.dataflow import Dataflow, Edge
+from jax_relax._transforms.analysis.distances import Reading, find_distances
+from jax_relax._transforms.analysis.masks import is_penalty
 from jax_relax._transforms.graph import constants
 from jax_relax._transforms.graph.axes import AxisMap, laid_out_from, same, then
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
@@ -16,26 +19,41 @@ from jax_relax._transforms.graph.windows import Windows
 
 
 class _Pick(NamedTuple):
-    """A choice along `axis` of the `scores`, whose other axes are now at `rows`."""
+    """The `choice` along `axis` of the `scores`, whose other axes are now at `rows`.
 
+    It `is_whole` while each query has its own index, though a reshape may have merged their axes.
+    """
+
+    choice: Step
     scores: Value
     axis: int
     rows: AxisMap
+    is_whole: bool = True
 
 
-def find_own_scores(program: Program, varied: set[Value]) -> Iterator[Edge]:
-    """The edges by which the index or its one-hot enters such a read."""
+_Found = Iterator[tuple[Step, Edge]]
+
+
+def find_own_scores(program: Program, flow: Dataflow) -> dict[Step, set[Edge]]:
+    """For each choice, the edges by which its index, its one-hot or its row enters such a read.
+
+    They are harmless for that choice alone. An earlier step may jump by the same edges.
+    """
+    edges = collections.defaultdict(set)
     for step in program.steps:
+        found: Iterable[tuple[Step, Edge]] = ()
         if step.has(Trait.PRODUCT, Trait.SELECT, Trait.DOT):
-            yield from _by_one_hot(program, step, varied)
-        elif not step.rule.write and not varied.isdisjoint(step.indices):
-            if _by_index(step):
-                yield from ((index, step.outputs[0]) for index in step.indices)
-            else:
-                yield from _by_scoring_again(program, step)
+            found = list(_by_one_hot(program, step, flow.varied))
+        elif not step.rule.write and not flow.varied.isdisjoint(step.indices):
+            found = list(_by_index(step)) or _by_scoring_again(program, flow, step)
+        if step.has(Trait.DOT) and not found:
+            found = _by_scoring_again(program, flow, step)
+        for choice, edge in found:
+            edges[choice].add(edge)
+    return edges
 
 
-def _by_index(step: Step) -> bool:
+def _by_index(step: Step) -> _Found:
     windows, given = Windows.of(step), step.inputs[0]
     picks = {dim: _pick_of(start.value) for dim, start in windows.starts.items()}
     for table, dims in (given, same(step, 0)), laid_out_from(given):
@@ -44,59 +62,26 @@ def _by_index(step: Step) -> bool:
                 rows = (a for a, size in enumerate(table.shape) if a != pick.axis and size != 1)
                 is_aligned = all(pick.rows.get(a, -1) == windows.axis_along(dims[a]) for a in rows)
                 if is_aligned and _ties_with(table, pick):
-                    return True
-    return False
+                    yield from ((pick.choice, (index, step.outputs[0])) for index in step.indices)
 
 
-def _by_scoring_again(program: Program, read: Step) -> Iterator[Edge]:
-    """For the distance from `x` to `y[argmin(distances)]`, as in k-means or a Chamfer distance."""
-    windows, (row,) = Windows.of(read), read.outputs
-    picks = [(dim, _pick_of(start.value)) for dim, start in windows.starts.items()]
-    dim, pick = next(((d, p) for d, p in picks if p and windows.sizes[d] == 1), (0, None))
-    if pick is None:
-        return
-    (table, dims), classes = laid_out_from(read.inputs[0]), pick.scores.shape[pick.axis]
-    if math.prod(pick.scores.shape[axis] for axis in pick.rows) * classes != pick.scores.size:
-        return  # Each query must still have its own index.
-
-    def repeats(value: Value, score: Value, axis: int | None, any_sign: bool = False) -> bool:
-        """Whether `value` is computed from the row as `score` is from each class along `axis`."""
-        value, (score, axes) = laid_out_from(value)[0], laid_out_from(score)
-        value = stop.inputs[0] if (stop := value.made_by(Trait.STOP_GRADIENT)) else value
-        axis = next((a for a, b in axes.items() if b == axis and score.shape[a] != 1), None)
-        if axis is None:
-            return value.equals(score)
-        if value is row:
-            return table.equals(score) and dims.get(axis) == dim
-        a, b = value.source, score.source
-        if a is None or b is None or value not in later:
-            return False
-        # Scores that are magnitudes have the order of their squares.
-        if all(_is_square(each) or (each.has(Trait.ABS) and score in ordered) for each in (a, b)):
-            return repeats(a.inputs[0], b.inputs[0], axis, any_sign=True)
-        if a.rule is not b.rule:
-            return False
-        if a.has(Trait.SUM):  # It may add up the queries too, but no fewer features.
-            axis = next(n for n, kept in b.rule.axes(b, 0).items() if kept == axis)
-            is_whole = {n - (n > axis) for n in b.params["axes"]} <= {*a.params["axes"]}
-            return is_whole and repeats(a.inputs[0], b.inputs[0], axis)
-        if not a.rule.is_elementwise or a.params != b.params or value.size * classes != score.size:
-            return False
-        orders = [a.inputs, a.inputs[::-1]][: 1 + (any_sign and a.has(Trait.ADD))]
-        pairings, is_even = (zip(each, b.inputs, strict=True) for each in orders), a.has(Trait.ABS)
-        return any(all(repeats(x, y, axis, is_even) for x, y in pairs) for pairs in pairings)
-
-    later, ordered = closure([row], program.after, limit=16), _in_order(pick)
-    for value in later:
-        if value.source and any(repeats(value, score, pick.axis) for score in ordered):
-            yield from ((operand, value) for operand in value.source.inputs if operand in later)
+def _by_scoring_again(program: Program, flow: Dataflow, read: Step) -> _Found:
+    """For the distance from `x` to `y[index]` or to `one_hot(index) @ y`."""
+    if read.has(Trait.DOT):
+        summed = read.params["dimension_numbers"][0]
+        picks = [(n, summed[n][0], _one_hot_of(read.inputs[1 - n])) for n in (0, 1) if summed[n]]
+        picks = [(n, dim, p) for n, dim, p in picks if p and tuple(summed[1 - n]) == (p.axis,)]
+    else:
+        windows = Windows.of(read)
+        picks = [(0, dim, _pick_of(start.value)) for dim, start in windows.starts.items()]
+        picks = [(0, dim, pick) for _, dim, pick in picks if windows.sizes[dim] == 1]
+    for position, dim, pick in picks:
+        if pick and pick.is_whole and read.outputs[0].is_inexact:
+            reading = Reading(read, position, dim, pick.choice, _in_order(pick), pick.axis)
+            yield from ((pick.choice, edge) for edge in find_distances(program, flow, reading))
 
 
-def _is_square(step: Step) -> bool:
-    return step.has(Trait.SQUARE) or (step.has(Trait.PRODUCT) and len({*step.inputs}) == 1)
-
-
-def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> Iterator[Edge]:
+def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> _Found:
     is_selection, (output,) = step.has(Trait.SELECT), step.outputs
     for flags in step.inputs[:1] if is_selection else step.inputs:
         if flags not in varied or (pick := _one_hot_of(flags)) is None:
@@ -113,7 +98,7 @@ def _by_one_hot(program: Program, step: Step, varied: set[Value]) -> Iterator[Ed
             is_summed = all(sums) and output not in program.main.outputs
         is_alone = not any(constants.varies(value, pick.axis) for value in others)
         if is_summed and is_alone and _ties_with(table, pick):
-            yield flags, output
+            yield pick.choice, (flags, output)
 
 
 def _pick_of(index: Value) -> _Pick | None:
@@ -124,7 +109,7 @@ def _pick_of(index: Value) -> _Pick | None:
     if step.has(Trait.COMPETITION):
         if step.rule.discrete is None or not (found := step.rule.discrete(step).scores):
             return None
-        return _Pick(found[0], found[1][0], step.rule.axes(step, 0))
+        return _Pick(step, found[0], found[1][0], step.rule.axes(step, 0))
     if step.has(Trait.SELECT):  # Indexing wraps a negative index round, and these never are.
         test = step.inputs[0].made_by(Trait.INEQUALITY)
         wraps = (
@@ -134,19 +119,25 @@ def _pick_of(index: Value) -> _Pick | None:
         )
         return _pick_of(step.inputs[1]) if wraps else None
     is_moved = len(step.inputs) == 1 and (step.moved or step.has(Trait.CAST))
-    pick = _pick_of(step.inputs[0]) if is_moved else None
-    return pick and pick._replace(rows=then(pick.rows, step.rule.axes(step, 0)))
+    if not is_moved or (pick := _pick_of(step.inputs[0])) is None:
+        return None
+    rows, shape = then(pick.rows, step.rule.axes(step, 0)), pick.scores.shape
+    has_all_rows = math.prod(shape[axis] for axis in (*rows, pick.axis)) == pick.scores.size
+    is_reshaped = step.has(Trait.RELAYOUT) and index.size == step.inputs[0].size
+    return pick._replace(rows=rows, is_whole=has_all_rows or (pick.is_whole and is_reshaped))
 
 
 def _one_hot_of(flags: Value) -> _Pick | None:
-    """None unless it is `index == arange(n)` or `x == x.max()`, laid out as the scores are."""
+    """None unless it is the one-hot of a choice, or `x == x.max()`, laid out as the scores are."""
     step = flags.source
     if step and step.has(Trait.CAST):
         return _one_hot_of(step.inputs[0])
+    if step and step.rule.write:
+        return _written_one_hot(step)
     if step is None or not step.has(Trait.EQUALITY) or step.rule.discrete is None:
         return None
     if found := step.rule.discrete(step).scores:
-        return _Pick(found[0], found[1][0], {}) if len(found[1]) == 1 else None
+        return _Pick(step, found[0], found[1][0], {}) if len(found[1]) == 1 else None
     for index, classes in step.inputs, step.inputs[::-1]:
         pick = _pick_of(index)
         if pick and pick.scores.shape == flags.shape and constants.is_range(classes, pick.axis):
@@ -155,12 +146,34 @@ def _one_hot_of(flags: Value) -> _Pick | None:
     return None
 
 
+def _written_one_hot(write: Step) -> _Pick | None:
+    """For `zeros.at[arange(n), index].set(1)`."""
+    windows, shape = Windows.of(write), write.outputs[0].shape
+    if list(map(constants.known_scalar, (write.inputs[0], windows.updates))) != [0, 1]:
+        return None
+    for dim, start in windows.starts.items():
+        pick = _pick_of(start.value)
+        if pick and (pick.scores.shape, pick.axis) == (shape, dim) and set(windows.sizes) == {1}:
+            rows = [a for a, size in enumerate(shape) if a != dim and size != 1]
+            is_aligned = all(pick.rows.get(a, -1) == windows.axis_along(a) for a in rows)
+            is_one_each = math.prod(windows.positions) * shape[dim] == math.prod(shape)
+            return pick if is_aligned and is_one_each else None
+    return None
+
+
 def _in_order(pick: _Pick) -> list[Value]:
-    """The scores, and what they are a monotone function of."""
+    """The scores, and what they are a monotone function of, apart from any that are masked."""
 
     def earlier(value: Value) -> list[Value]:
         step = value.defined.made_by(Trait.MONOTONE, Trait.SELECT, Trait.STOP_GRADIENT)
-        parts = _by_class(step.moved or step.inputs, pick) if step and value.is_inexact else []
+        if step is None or not value.is_inexact:
+            return []
+        parts = _by_class(step.moved or step.inputs, pick)
+        if step.has(Trait.ADD) and len(parts) > 1:
+            parts = [part for part in parts if not is_penalty(part)]
+        # A fill of zero is no mask, since it may well win.
+        if step.has(Trait.SELECT) and any(constants.known_scalar(v) == 0 for v in step.moved):
+            parts = [part for part in parts if constants.limits(part)[0] >= 0]
         return parts if len(parts) == 1 and parts[0].shape == value.shape else []
 
     return closure([pick.scores], earlier, limit=16)

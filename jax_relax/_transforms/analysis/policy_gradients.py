@@ -64,6 +64,23 @@ class PolicyGradients:
         edges = edges.union(*(each.weights for each in searches))
         return self.flow.influence.without(edges).spread(self.flow.groups, backwards=True)
 
+    def is_own(self, logits: list[Value], table: Value) -> bool:
+        """Whether the table trains the weights of the logits' last layer, if that has any.
+
+        Another head's does not. All else may differ between sampling and scoring, even the data.
+        """
+        near = nearby(logits, lambda step: self.flow.trains[step.outputs[0]])
+        layers = filter(None, (value.made_by(Trait.MIXES) for value in near))
+        operands = (v for layer in layers for v in layer.inputs if v not in self._hidden)
+        weights = [bits for value in operands if (bits := self.flow.trains[value])]
+        return not weights or any(bits & self.flow.trains[table] for bits in weights)
+
+    @functools.cached_property
+    def _hidden(self) -> set[Value]:
+        """The values that have passed through a layer."""
+        layers = (step for step in self.program.steps if step.has(Trait.MIXES))
+        return self.flow.gradients.downstream(v for step in layers for v in step.outputs)
+
     @functools.cached_property
     def logs(self) -> set[Value]:
         """The trained values that are on the scale of a logarithm."""
@@ -116,7 +133,7 @@ class _Search:
     ) -> list[_Role]:
         roles, (output, *_) = [], step.outputs
         for table in filter(self._is_trained, others):
-            if not self._picks(step, value, table):
+            if not (self._picks(step, value, table) and self.found.is_own(self.step.inputs, table)):
                 continue
             is_log = table in self.found.logs or _takes_log(step) or self._are_logits(table)
             is_whole = output.size >= table.size >= value.size

@@ -1,6 +1,6 @@
 """Finds the gradients that the user has given a sample by hand, so that none counts twice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax_relax._core.derivatives import recording
 from jax_relax._transforms.analysis import Analysis
@@ -13,10 +13,11 @@ from jax_relax._transforms.graph.program import Step, Value
 from jax_relax._transforms.graph.rule import Trait
 from jax_relax._transforms.tracing.unfold import unfold
 
+_Samples = dict[Step, Sample]
+_FACTORS = Trait.PRODUCT, Trait.DOT, Trait.CUSTOM_RULE
 
-def reinforced(
-    analysis: Analysis, samples: dict[Step, Sample], trained: set[Value]
-) -> Iterator[Step]:
+
+def reinforced(analysis: Analysis, samples: _Samples, trained: set[Value]) -> Iterator[Step]:
     """The samples whose log-probability is multiplied by a reward that depends on them."""
     if not samples:
         return
@@ -30,23 +31,29 @@ def reinforced(
     products = (product.source for _, product in found.weights if product.source)
     if any(logs_near([v for x in step.inputs for v in _with_factors(x)]) for step in products):
         yield from found.samples & samples.keys()
-    # Counts and this library's samples are found by the `stop_gradient` on their reward.
+    # That search follows neither counts nor this library's samples.
     for step in (s for s in analysis.program.steps if s.has(Trait.PRODUCT, Trait.DOT)):
         for weight, log in step.inputs, step.inputs[::-1]:
-            if weight in trained or log not in trained or not analysis.group_of(step.outputs):
+            is_used = weight not in trained and log in trained and analysis.group_of(step.outputs)
+            if not (is_used and (logs := logs_near(read := _with_factors(log)))):
                 continue
-            parts = nearby(
-                [weight], lambda step: step.has(Trait.ADD, Trait.PRODUCT, Trait.RELAYOUT)
-            )
-            stops = [s for v in parts if (s := v.made_by(Trait.STOP_GRADIENT)) and not s.place.ours]
-            if stops and (logs := logs_near(_with_factors(log))):
-                rewards = analysis.influence.upstream(stop.inputs[0] for stop in stops)
-                read = rewards.intersection(nearby(_with_factors(log), lambda s: not s.is_carry))
-                origins = analysis.gradients.upstream(logs) & trained
-                for drawn, sample in samples.items():
-                    if sample.outcome in read and _comes_from(analysis, sample, origins):
-                        after = analysis.influence.downstream([sample.outcome])
-                        yield from [] if is_mask(weight, after.__contains__) else [drawn]
+            parts = nearby([weight], lambda s: s.has(Trait.ADD, Trait.PRODUCT, Trait.RELAYOUT))
+            if not any((s := v.made_by(Trait.STOP_GRADIENT)) and not s.place.ours for v in parts):
+                # Then the sample must be the factor of a logarithm, as `k` is in `k * log(rate)`.
+                steps = (v.made_by(*_FACTORS) for v in nearby(read, _is_same_round))
+                picks = (s for s in steps if s and found.logs & {*s.inputs, *s.outputs})
+                read = [value for pick in picks for value in pick.inputs if value not in trained]
+            for drawn in _behind(analysis, samples, nearby(read, _is_same_round), logs, trained):
+                if not any(found.is_own(samples[drawn].parameters, value) for value in logs):
+                    continue
+                outcome, edges = samples[drawn].outcome, {(x, step.outputs[0]) for x in step.inputs}
+                after = analysis.influence.downstream([outcome])
+                # A mask is a reward of 0 or 1 if the loss has no other use for the sample.
+                others = analysis.influence.without(edges).upstream(analysis.groups[0])
+                if weight in after and not (
+                    outcome in others and is_mask(weight, after.__contains__)
+                ):
+                    yield drawn
 
 
 def _with_factors(value: Value) -> list[Value]:
@@ -55,13 +62,20 @@ def _with_factors(value: Value) -> list[Value]:
     return [value, *dot.inputs] if dot and dot.inputs[0].shape == dot.inputs[1].shape else [value]
 
 
-def _comes_from(analysis: Analysis, sample: Sample, origins: set[Value]) -> bool:
-    return not origins.isdisjoint(analysis.gradients.upstream(sample.parameters))
+def _behind(
+    analysis: Analysis,
+    samples: _Samples,
+    hard: list[Value],
+    soft: Iterable[Value],
+    among: set[Value],
+) -> list[Step]:
+    """Those that are in `hard`, and that share with `soft` one `among` the values they train."""
+    upstream = analysis.gradients.upstream
+    found = [step for step, sample in samples.items() if sample.outcome in hard]
+    return [step for step in found if among & upstream(soft) & upstream(samples[step].parameters)]
 
 
-def given_a_rule(
-    analysis: Analysis, samples: dict[Step, Sample], trained: set[Value]
-) -> Iterator[Step]:
+def given_a_rule(analysis: Analysis, samples: _Samples, trained: set[Value]) -> Iterator[Step]:
     """Those drawn in a `forward`, or to which a rule lends the gradient of another operand."""
     yield from (step for step in samples if recording.FORWARD in step.scopes)
     for rule in filter(is_users_rule, analysis.program.steps if samples else []):
@@ -70,22 +84,20 @@ def given_a_rule(
         pairs = list(zip(body.main.inputs, rule.inputs, strict=True))
         lent = [outer for inner, outer in pairs if outer in trained and inner not in has_slope]
         if lent and analysis.group_of(rule.outputs):
-            hard = nearby((v for v in rule.inputs if v not in trained), lambda s: not s.is_carry)
-            origins = analysis.gradients.upstream(lent) & trained
-            for step, sample in samples.items():
-                if sample.outcome in hard and _comes_from(analysis, sample, origins):
-                    yield step
+            hard = nearby((v for v in rule.inputs if v not in trained), _is_same_round)
+            yield from _behind(analysis, samples, hard, lent, trained)
 
 
-def straight_through_stops(analysis: Analysis, samples: dict[Step, Sample]) -> Iterator[Step]:
+def straight_through_stops(analysis: Analysis, samples: _Samples) -> Iterator[Step]:
     """The `stop_gradient` steps that lend one of the samples another value's gradient."""
     for stop, hard, origins in analysis.straight_throughs if samples else []:
         parts = [] if stop.place.ours else [part for part, _ in hard]
-        earlier = set(nearby(parts, _is_smooth))
-        if any(
-            s.outcome in earlier and _comes_from(analysis, s, origins) for s in samples.values()
-        ):
+        if _behind(analysis, samples, nearby(parts, _is_smooth), origins, origins):
             yield stop
+
+
+def _is_same_round(step: Step) -> bool:
+    return not step.is_carry
 
 
 def _is_smooth(step: Step) -> bool:

@@ -9,7 +9,8 @@ from jax_relax._transforms.analysis import Analysis, Verdict
 from jax_relax._transforms.analysis.continuity import Continuity
 from jax_relax._transforms.analysis.dataflow import nearby
 from jax_relax._transforms.analysis.samples import SAMPLERS, is_sample
-from jax_relax._transforms.expectation.harmless import is_harmless
+from jax_relax._transforms.expectation.harmless import Harmless
+from jax_relax._transforms.expectation.poles import crosses_cut, jumps_at_pole
 from jax_relax._transforms.expectation.stopped import steers
 from jax_relax._transforms.graph import jaxprs
 from jax_relax._transforms.graph.axes import laid_out_from
@@ -34,6 +35,8 @@ _RELAXED = (
     "it depends on noise, and rx.relax has given it a biased gradient. Drop rx.relax, or give it "
     "this line as its skip"
 )
+_POLE = "noise can carry it across a pole, where the loss jumps. Keep its divisor away from 0"
+_CUT = "noise can carry its complex operand across a branch cut, where it jumps"
 _STOPPED = "it depends on noise, and the stop_gradient after it hides how its probabilities change"
 _BEHIND_A_RULE = "it jumps, and the derivative rule around it cannot know by how much"
 _UNEXAMINED = "it is inside an operation that could not be examined. Draw it outside"
@@ -72,13 +75,8 @@ def is_users_rule(step: Step) -> bool:
     return not (is_installed(file) and name in _TRUE_RULES)
 
 
-def is_threshold_in_disguise(program: Program, step: Step) -> bool:
-    """`x / abs(x)`, or `isnan(sqrt(x))` where the root serves nothing but that test."""
-    if step.place.sampler or step.place.is_special:
-        return False
-    if step.has(Trait.QUOTIENT):
-        pairs = ((a.source, b) for a, b in (step.inputs, step.inputs[::-1]) if a.source)
-        return any(a.has(Trait.ABS) and a.inputs[0].equals(b) for a, b in pairs)
+def _leaves_a_domain(program: Program, step: Step) -> bool:
+    """`isnan(sqrt(x))`, where the root serves nothing but that test."""
     if not step.has(Trait.CHECK, Trait.EQUALITY) or len(set(step.inputs)) > 1:
         return False
     if (source := step.inputs[0].made_by(Trait.SINGULAR)) is None:
@@ -104,6 +102,7 @@ class Jumps:
         self.analysis, self.trained, steps = analysis, trained, analysis.program.steps
         drawn = (value for step in steps if step.has(Trait.NOISE) for value in step.outputs)
         self.noisy = analysis.influence.downstream([*noisy, *drawn])
+        self.harmless = Harmless(analysis)
         self.scored = analysis.influence.downstream(scored)
         self.stops = [s for s in steps if s.has(Trait.STOP_GRADIENT) and not s.place.ours]
         edges = analysis.influence.without({(s.inputs[0], s.outputs[0]) for s in self.stops})
@@ -114,64 +113,66 @@ class Jumps:
         parts_inside = nearby(parts, lambda step: step.has(Trait.STOP_GRADIENT, Trait.RELAYOUT))
         self.moving = self.unstopped | edges.upstream(parts_inside)
 
-    def at(self, step: Step) -> Iterator[Fault]:
+    def at(self, step: Step) -> Iterable[Fault]:
         """The faults at or inside a step that the loss depends on."""
-        # One of this library's marks is a copy, in a call that is given all that decides the step.
-        is_mark = not {recording.HARD_STEP, recording.UNKNOWN_SAMPLE}.isdisjoint(step.scopes)
-        deciding = step.parent.inputs if is_mark and step.parent else step.inputs
         if recording.UNKNOWN_SAMPLE in step.scopes:
-            yield Fault(step, _UNKNOWN_SAMPLE)
-        elif step.has(Trait.UNKNOWN) and holds(step, Trait.NOISE) and not step.place.ours:
-            yield Fault(step, _UNEXAMINED)
-        elif is_mark and not self.noisy.isdisjoint(deciding):
-            cause = _RELAXED if REVIVED in step.scopes else _HARD
-            yield from self._unless_stopped(step, step.outputs, [Fault(step, cause)])
-        elif step.has(Trait.CUSTOM_RULE):
-            yield from self._unless_stopped(step, step.outputs, self._behind_rule(step))
-        elif step.place.ours or self.noisy.isdisjoint(deciding):
-            return
-        elif is_threshold_in_disguise(self.analysis.program, step):
-            yield from self._unless_stopped(step, step.outputs, [Fault(step, _UNKNOWN)])
-        elif step.has(Trait.WRAPS) or self.analysis.is_discrete(step):
-            results = step.outputs if step.has(Trait.WRAPS) else self.analysis.results(step)
-            if self.analysis.group_of(results) and self._jumps(step, results):
-                yield from self._unless_stopped(step, results, [Fault(step, _UNKNOWN)])
+            return [Fault(step, _UNKNOWN_SAMPLE)]
+        if step.has(Trait.UNKNOWN) and holds(step, Trait.NOISE) and not step.place.ours:
+            return [Fault(step, _UNEXAMINED)]
+        analysis, is_discrete = self.analysis, self.analysis.is_discrete(step)
+        results = analysis.results(step) if is_discrete else step.outputs
+        faults = (
+            [Fault(step, cause)] if (cause := self._cause(step, results)) else self._inside(step)
+        )
+        # Behind a `stop_gradient` a jump may be meant as a constant. A sample never is.
+        is_choice = is_discrete and analysis.describe(step).is_choice
+        if not self.moving.isdisjoint(results) or (is_choice and is_sample(step)):
+            return faults
 
-    def _jumps(self, step: Step, results: list[Value]) -> bool:
-        """Continuity has to be shown."""
-        if step.place.sampler:
-            return step.place.sampler in SAMPLERS
-        if step.has(Trait.WRAPS):
-            return True
-        if is_harmless(self.analysis, step):
-            return False
-        analysis = self._up_to_stops if self.unstopped.isdisjoint(results) else self.analysis
-        verdict = analysis.verdict(step)
-        return verdict is not Verdict.CONTINUOUS or analysis.continuity(step) is Continuity.LIKELY
+        def is_meant(differentiated: set[Value]) -> bool:
+            trained = self.trained & analysis.gradients.downstream(differentiated)
+            return steers(analysis, step, results, trained, self.scored)
+
+        return (Fault(fault.step, _STOPPED, is_meant) for fault in faults)
+
+    def _cause(self, step: Step, results: list[Value]) -> str | None:
+        """Why the step itself leaves a bias, if it does. Continuity has to be shown."""
+        analysis, place = self.analysis, step.place
+        # One of this library's marks is a copy, in a call that is given all that decides the step.
+        is_mark = recording.HARD_STEP in step.scopes
+        if self.noisy.isdisjoint((step.parent or step).inputs if is_mark else step.inputs):
+            return None
+        if is_mark:
+            return _RELAXED if REVIVED in step.scopes else _HARD
+        if not (place.ours or place.sampler or place.is_special):
+            if _leaves_a_domain(analysis.program, step):
+                return _UNKNOWN
+            if step.has(Trait.CUT) and crosses_cut(analysis, step):
+                return _CUT
+            if step.has(Trait.POLE) and jumps_at_pole(analysis, step, self.trained):
+                return _POLE
+        is_stepped = step.has(Trait.WRAPS) or analysis.is_discrete(step)
+        if place.ours or not (is_stepped and analysis.group_of(results)):
+            return None
+        if place.sampler or step.has(Trait.WRAPS):
+            return _UNKNOWN if place.sampler in (None, *SAMPLERS) else None
+        if self.harmless.holds(step):
+            return None
+        analysis = self._up_to_stops if self.unstopped.isdisjoint(results) else analysis
+        is_smooth = analysis.verdict(step) is Verdict.CONTINUOUS
+        return (
+            None if is_smooth and analysis.continuity(step) is not Continuity.LIKELY else _UNKNOWN
+        )
 
     @functools.cached_property
     def _up_to_stops(self) -> Analysis:
         stopped = [stop.inputs[0] for stop in self.stops if self.analysis.group_of(stop.outputs)]
         return Analysis(self.analysis.program, self.analysis.inputs, [stopped], exact=True)
 
-    def _unless_stopped(
-        self, step: Step, results: list[Value], faults: Iterable[Fault]
-    ) -> Iterable[Fault]:
-        """Behind a `stop_gradient` a jump may be meant as a constant. A sample never is."""
-        is_choice = self.analysis.is_discrete(step) and self.analysis.describe(step).is_choice
-        if not self.moving.isdisjoint(results) or (is_choice and is_sample(step)):
-            return faults
-
-        def is_meant(differentiated: set[Value]) -> bool:
-            trained = self.trained & self.analysis.gradients.downstream(differentiated)
-            return steers(self.analysis, step, results, trained, self.scored)
-
-        return (Fault(fault.step, _STOPPED, is_meant) for fault in faults)
-
-    def _behind_rule(self, rule: Step) -> Iterator[Fault]:
-        """Of this library's own rules, only the user's code inside them is in doubt."""
-        is_users = is_users_rule(rule)
-        if not (is_users or rule.place.ours) or self.noisy.isdisjoint(rule.inputs):
+    def _inside(self, rule: Step) -> Iterator[Fault]:
+        """Those behind a derivative rule. In one of ours, only the user's code is in doubt."""
+        is_users, is_ours = is_users_rule(rule), rule.has(Trait.CUSTOM_RULE) and rule.place.ours
+        if not (is_users or is_ours) or self.noisy.isdisjoint(rule.inputs):
             return
         body = unfold(rule.params["jaxpr"])
         see_through_stops(body, everywhere=is_users)

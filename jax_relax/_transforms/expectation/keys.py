@@ -82,13 +82,10 @@ class Keys:
 
     def _lineage(self, key: Value) -> list[Lineage]:
         """One for each array that it is put together from."""
-        pending = [key]
-        while key not in self._lineages:  # A chain of splits can be too long for a recursion.
-            if unknown := [v for v in _parents(pending[-1]) if v not in self._lineages]:
-                pending += unknown
-            else:
-                value = pending.pop()
-                self._lineages[value] = self._derived(value)
+        # A chain of splits can be too long for a recursion.
+        new = closure([key], lambda value: [] if value in self._lineages else _parents(value))
+        for value in sorted(new, key=lambda value: value.source.number if value.source else -1):
+            self._lineages[value] = self._lineages.get(value) or self._derived(value)
         return self._lineages[key]
 
     def _derived(self, key: Value) -> list[Lineage]:
@@ -100,7 +97,7 @@ class Keys:
             return [(*each, (_counters(step),)) for each in earlier]
         if step.has(Trait.LINK, Trait.SAME_KEY) or key.size >= parents[0].size:
             return earlier
-        counters, rows = earlier[0][-1][-1], jaxprs.rows_taken(step.eqn, key.position)
+        counters, rows = earlier[0][-1][-1], step.rule.rows(step, key.position)
         shape = parents[0].shape[: -1 if key.is_numeric else None]
         if rows and isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters)):
             return [(*earlier[0][:-1], (counters[rows],))]
@@ -192,9 +189,8 @@ def _repeats(key: Value) -> bool:
 
     def parents(value: Value) -> list[Value]:
         fold = value.made_by(Trait.NEW_KEY)
-        return (
-            [] if fold and not all(map(constants.is_uniform, fold.inputs[1:])) else _parents(value)
-        )
+        is_varied = fold and not all(map(constants.is_uniform, fold.inputs[1:]))
+        return [] if is_varied else _parents(value)
 
     for value in closure([key], parents):
         step = value.source

@@ -44,9 +44,6 @@ class Reach(NamedTuple):
         return Reach(self.samples, facts)
 
 
-NOTHING = Reach(0, {})
-
-
 def loops_around(step: Step) -> list[Step]:
     """From the outermost."""
     return [outer for outer in step.ancestors() if outer.has(Trait.SCAN)][::-1]
@@ -69,7 +66,7 @@ class Reaches(dict[Value, Reach]):
             pass
 
     def __missing__(self, value: Value) -> Reach:
-        return NOTHING
+        return Reach(0, {})
 
     def _sweep(self, steps: list[Step]) -> bool:
         """Returns whether anything has changed."""

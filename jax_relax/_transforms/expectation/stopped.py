@@ -3,16 +3,13 @@
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.dataflow import nearby
 from jax_relax._transforms.analysis.samples import is_sample
+from jax_relax._transforms.expectation.terms import is_linear
 from jax_relax._transforms.graph.program import Step, Value
 from jax_relax._transforms.graph.rule import Trait
 
 
 def steers(
-    analysis: Analysis,
-    jump: Step,
-    results: list[Value],
-    trained: set[Value],
-    scored: set[Value],
+    analysis: Analysis, jump: Step, results: list[Value], trained: set[Value], scored: set[Value]
 ) -> bool:
     """Whether the stopped `results` of a jump change the gradient of some `trained` value.
 
@@ -20,7 +17,7 @@ def steers(
     or the reward of a policy gradient. Subtracted from a `scored` value, it is a baseline.
     """
     after = analysis.influence.downstream(results)
-    live = (trained | scored) - after
+    live, varying = (trained | scored) - after, trained | scored | after
     users = [s for s in analysis.program.steps if not after.isdisjoint(s.inputs)]
     users = [step for step in users if analysis.group_of(step.outputs)]
     meetings = [step for step in users if not live.isdisjoint(step.inputs)]
@@ -31,14 +28,8 @@ def steers(
         held = (value for s in stops if s.has(Trait.STOP_GRADIENT) for value in s.outputs)
         logs = analysis.influence.downstream(held) & live
         meetings = [s for s in meetings if s.has(Trait.ADD) or not logs.isdisjoint(s.inputs)]
-
-    def is_linear(step: Step) -> bool:
-        if step.has(Trait.PRODUCT, Trait.QUOTIENT, Trait.DOT):
-            return sum(value in after or value in live for value in step.inputs) == 1
-        only_moves = after.intersection(step.inputs) <= set(step.moved)
-        return only_moves or step.has(Trait.ADD, Trait.SUM, Trait.CUMSUM, Trait.CAST)
-
-    bends = analysis.influence.upstream(v for s in users if not is_linear(s) for v in s.outputs)
+    bent = (s for s in users if not is_linear(s, after if s.moved else varying))
+    bends = analysis.influence.upstream(value for step in bent for value in step.outputs)
     return any(
         not bends.isdisjoint(step.outputs)
         or (step.rule.signs == (1, -1) and not (scored - after).isdisjoint(step.inputs))

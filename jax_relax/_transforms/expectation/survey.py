@@ -8,7 +8,7 @@ from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.analysis.samples import Sample, sample_at
 from jax_relax._transforms.analysis.selection import Selection
 from jax_relax._transforms.expectation import by_hand
-from jax_relax._transforms.expectation.jumps import Fault, Jumps, is_threshold_in_disguise
+from jax_relax._transforms.expectation.jumps import Fault, Jumps
 from jax_relax._transforms.expectation.keys import Keys
 from jax_relax._transforms.graph.program import Program, Step, Value
 from jax_relax._transforms.graph.rule import Trait
@@ -117,10 +117,10 @@ def _unfit(step: Step, sample: Sample) -> str | None:
 
 def _nameable(program: Program) -> Iterator[Step]:
     """Those that `skip` may name, though `relax` would not."""
-    traits = Trait.WRAPS, Trait.CUSTOM_RULE, Trait.UNKNOWN, Trait.NOISE
+    hidden = Trait.WRAPS, Trait.POLE, Trait.CUT, Trait.CHECK
     for step in program.steps:
         is_marked = not _MARKS.keys().isdisjoint(step.scopes)
-        if is_marked or step.has(*traits) or is_threshold_in_disguise(program, step):
+        if is_marked or step.has(*hidden, Trait.CUSTOM_RULE, Trait.UNKNOWN, Trait.NOISE):
             yield step
         if step.has(Trait.CUSTOM_RULE):
             inside = step.body().steps

@@ -1,5 +1,7 @@
 """Splits the loss at its final sums, into terms that fewer draws can reach."""
 
+from collections.abc import Container
+
 from jax_relax._transforms.analysis import Analysis
 from jax_relax._transforms.expectation.reach import Reaches
 from jax_relax._transforms.graph.program import Step, Value, closure
@@ -15,7 +17,7 @@ def find_terms(analysis: Analysis, reaches: Reaches) -> dict[Step, list[int]]:
     program, (loss,) = analysis.program, analysis.groups[0]
     used = [step for step in program.steps if analysis.group_of(step.outputs)]
     # The partial sums: those that are linear in their operands, and serve only other such sums.
-    sums = {value for step in used if _is_linear(step, reaches) for value in step.outputs}
+    sums = {value for step in used if _can_split(step, reaches) for value in step.outputs}
     # To split one costs time, and helps only if fewer draws reach some part of it.
     merging = [
         step for step in used if not sums.isdisjoint(step.outputs) and _merges_draws(step, reaches)
@@ -56,17 +58,21 @@ def find_terms(analysis: Analysis, reaches: Reaches) -> dict[Step, list[int]]:
     return terms
 
 
-def _is_linear(step: Step, reaches: Reaches) -> bool:
+def is_linear(step: Step, varying: Container[Value]) -> bool:
+    """Whether it is linear in these values, taken together."""
+    operands = [value for value in step.inputs if value in varying]
+    if step.has(Trait.PRODUCT, Trait.DOT, Trait.QUOTIENT):
+        return len(operands) == 1 and not (step.has(Trait.QUOTIENT) and step.inputs[1] in varying)
+    return step.has(Trait.ADD, Trait.SUM, Trait.CUMSUM, Trait.CAST) or {*operands} <= {*step.moved}
+
+
+def _can_split(step: Step, reaches: Reaches) -> bool:
     drawn = [value for value in step.inputs if value in reaches]
     if not drawn or step.closed_by or not all(v.is_inexact for v in drawn + step.outputs):
         return False
     if step.has(Trait.LINK):
         return bool(step.parent and step.parent.has(Trait.SCAN))
-    if step.has(Trait.PRODUCT, Trait.DOT):
-        return len(drawn) == 1
-    if step.has(Trait.QUOTIENT):
-        return step.inputs[1] not in reaches
-    return step.has(Trait.ADD, Trait.SUM, Trait.CUMSUM, Trait.CAST) or set(drawn) <= set(step.moved)
+    return is_linear(step, reaches)
 
 
 def _merges_draws(step: Step, reaches: Reaches) -> bool:

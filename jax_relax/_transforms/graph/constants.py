@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax_relax._transforms.graph.rule import Trait
 
 # Constants of interest are a few steps from a literal. Anything deeper is data.
 _MAX_DEPTH = 10
+_SCALARS = weakref.WeakKeyDictionary[Value, np.ndarray | None]()
 
 
 def apply_elementwise(step: Step, operands: list[Any], dtype: Any = None) -> Any:
@@ -53,10 +55,12 @@ def known(value: Value, depth: int = _MAX_DEPTH) -> np.ndarray | None:
 
 def known_scalar(value: Value) -> np.ndarray | None:
     """The one number that fills a value, if it is known."""
-    contents = known(value)
-    if contents is None or not contents.size or np.any(contents.flat[1:] != contents.flat[0]):
-        return None
-    return np.asarray(contents.flat[0])
+    if value not in _SCALARS:  # A causal mask has a million entries, and is asked about often.
+        contents = known(value)
+        first = None if contents is None or not contents.size else np.asarray(contents.flat[0])
+        is_filled = contents is not None and (contents.size == 1 or np.all(contents == first))
+        _SCALARS[value] = first if is_filled else None
+    return _SCALARS[value]
 
 
 def limits(value: Value) -> tuple[float, float]:

@@ -16,7 +16,8 @@ from jax.extend.core import find_top_trace
 
 # The names of the jitted helpers that some of JAX's functions trace to.
 BERNOULLI, GUMBEL, UNIFORM, LOG_SOFTMAX = "_bernoulli", "_gumbel", "_uniform", "log_softmax"
-CONTINUOUS = frozenset({"_interp", "leaky_relu", "elu", "selu", "celu", "hard_tanh", "sinc"})
+ACTIVATIONS = frozenset({"leaky_relu", "elu", "selu", "celu", "hard_tanh"})
+CONTINUOUS = ACTIVATIONS | {"_interp", "sinc", "hypot"}
 POISSON, CLIP = "_poisson", "clip"
 DIVISIONS = frozenset({"remainder", "floor_divide", "divmod"})
 
@@ -84,15 +85,6 @@ def scopes_of(eqn: Eqn) -> list[str]:
 def signature(eqn: Eqn) -> Hashable:
     """Equal for equations that do the same to their operands."""
     return eqn.primitive, *sorted(eqn.params.items())
-
-
-def rows_taken(eqn: Eqn, position: int) -> slice | None:
-    """The rows of its operand that an output of a static slice, or of an unpacking, holds."""
-    name, params = read(eqn)
-    if name == "slice":
-        stride = params["strides"] and params["strides"][0]
-        return slice(params["start_indices"][0], params["limit_indices"][0], stride)
-    return slice(position, position + 1) if name == "unstack" and not params["axis"] else None
 
 
 def file_of(jaxpr: Any) -> str:

@@ -73,7 +73,8 @@ class Value:
         if a is None or b is None:
             constants = self.constant, other.constant
             is_known = not any(isinstance(x, jax.core.Tracer | None) for x in constants)
-            return is_known and self.is_numeric and np.array_equal(*constants)
+            is_alike = self.is_numeric and self.is_inexact == other.is_inexact
+            return is_known and is_alike and np.array_equal(*constants)
         if a.has(Trait.CUSTOM_RULE):
             return self.defined.equals(other.defined, depth)
         if not depth or a.has(Trait.LINK) or jaxprs.signature(a.eqn) != jaxprs.signature(b.eqn):

@@ -31,6 +31,9 @@ class Trait(enum.IntEnum):
     KEEPS_FLAGS = enum.auto()  # Given only 0 and 1, it returns only those.
     FLAT = enum.auto()  # Even its float results have no derivative.
     SINGULAR = enum.auto()  # Its derivative can be infinite where its operands are finite.
+    POLE = enum.auto()  # It can be infinite where its divisor, or else its first operand, is 0.
+    CUT = enum.auto()  # On complex numbers it jumps, along a branch cut.
+    PARTS = enum.auto()  # It takes a complex number apart, or puts one together.
     SEPARATE = enum.auto()  # Each output takes its gradient to its own operand alone.
     RESHARDS = enum.auto()  # It changes how its operand lies on a mesh.
     CHECK = enum.auto()  # No finite operand flips it.
@@ -55,6 +58,7 @@ class Rule:
         numpy: The same function in NumPy, given its `params`, if it is elementwise.
         on_floats: The same function of integers or flags that are held as floats.
         write: Maps the old entry and the update to the new entry, if it writes.
+        rows: Maps the step and an output's position to the rows of the operand that it holds.
         discrete: Maps the step to a `Discrete`, if it is one.
     """
 
@@ -67,5 +71,6 @@ class Rule:
     numpy: Callable[..., Any] | None = None
     on_floats: Callable[..., Array] | None = None
     write: Callable[[Array, Array], Array] | None = None
+    rows: Callable[[Any, int], slice | None] = lambda step, position: None
     discrete: Callable[[Any], Any] | None = None
     is_elementwise: bool = False

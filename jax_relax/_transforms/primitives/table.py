@@ -40,8 +40,9 @@ def _comparison(numpy: Callable[..., Any], symbol: str, *traits: T, **fields: An
     return _entrywise(numpy, *traits or [T.INEQUALITY], discrete=discrete, **fields)
 
 
-def _rounding(numpy: Callable[..., Any], name: str) -> Rule:
-    return _entrywise(numpy, T.FLAT, discrete=functools.partial(thresholds.rounding, name=name))
+def _rounding(numpy: Callable[..., Any], function: str) -> Rule:
+    discrete = functools.partial(thresholds.rounding, function=function)
+    return _entrywise(numpy, T.FLAT, discrete=discrete)
 
 
 def _reduction(*traits: T, **fields: Any) -> Rule:
@@ -89,8 +90,18 @@ def _scatter_add(step: Step, target: Array, indices: Array, updates: Array) -> A
     return lax.scatter_add(target, indices, updates, numbers, mode=mode)
 
 
+def _sliced_rows(step: Step, position: int) -> slice:
+    starts, limits, strides = step.params.values()
+    return slice(starts[0], limits[0], strides and strides[0])
+
+
+def _unstacked_row(step: Step, position: int) -> slice | None:
+    return None if step.params["axis"] else slice(position, position + 1)
+
+
 _AS_IT_IS: dict[str, Any] = {"on_floats": lambda step, *args: step.bind(*args)[0]}
 _ORDERED, _LOGIC = (T.LINEAR, T.MONOTONE), (T.LINEAR, T.LOGIC)
+_POLE, _CUT = (T.SINGULAR, T.POLE), (T.SINGULAR, T.CUT)
 
 MERGE = _rule(None, T.LINK, T.MERGE, moved=_ALL)
 RESIZE = _rule(None, T.LINK, moved=_ALL)  # A piece of its input, or put together from such pieces.
@@ -156,7 +167,7 @@ RULES: dict[str, Rule] = {
     "sub": _entrywise(np.subtract, T.ADD, *_ORDERED, signs=(1, -1)),
     "neg": _entrywise(np.negative, T.ADD, *_ORDERED, signs=(-1,)),
     "mul": _entrywise(np.multiply, T.PRODUCT, T.KEEPS_FLAGS, *_ORDERED),
-    "div": _entrywise(_truncated_division, T.QUOTIENT, T.SINGULAR, T.MONOTONE, **_AS_IT_IS),
+    "div": _entrywise(_truncated_division, T.QUOTIENT, *_POLE, T.MONOTONE, **_AS_IT_IS),
     "rem": _entrywise(np.fmod, T.WRAPS, **_AS_IT_IS),
     "max": _entrywise(np.maximum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
     "min": _entrywise(np.minimum, T.CLIP, T.KEEPS_FLAGS, **_AS_IT_IS),
@@ -164,7 +175,7 @@ RULES: dict[str, Rule] = {
     "abs": _entrywise(np.abs, T.ABS, **_AS_IT_IS),
     "square": _entrywise(np.square, T.SQUARE, **_AS_IT_IS),
     "integer_pow": _entrywise(lambda x, y: x**y, params="y", **_AS_IT_IS),
-    "pow": _entrywise(np.float_power, T.POWER, T.SINGULAR),
+    "pow": _entrywise(np.float_power, T.POWER, *_POLE, T.CUT),
     "and": _entrywise(np.bitwise_and, *_LOGIC, on_floats=lambda _, a, b: lax.mul(a, b)),
     "or": _entrywise(np.bitwise_or, *_LOGIC, on_floats=lambda _, a, b: 1 - lax.mul(1 - a, 1 - b)),
     "xor": _entrywise(np.bitwise_xor, *_LOGIC, on_floats=_differ),
@@ -174,25 +185,28 @@ RULES: dict[str, Rule] = {
     "tanh": _entrywise(np.tanh, T.MONOTONE),
     "logistic": _entrywise(lambda x: 1 / (1 + np.exp(-x)), T.SIGMOID, T.MONOTONE),
     **{
-        name: _entrywise(getattr(np, name), T.LOG, T.SINGULAR, T.MONOTONE)
+        name: _entrywise(getattr(np, name), T.LOG, *_CUT, T.MONOTONE)
         for name in ("log", "log2", "log1p")
     },
-    **{
-        name: _entrywise(getattr(np, name), T.SINGULAR, T.MONOTONE)
-        for name in ("sqrt", "cbrt", "exp2", "expm1")
-    },
+    **{name: _entrywise(getattr(np, name), *_CUT, T.MONOTONE) for name in ("sqrt", "cbrt")},
+    **{name: _entrywise(getattr(np, name), T.SINGULAR, T.MONOTONE) for name in ("exp2", "expm1")},
     **{name: _entrywise(getattr(np, name)) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{name: _entrywise(np.vectorize(getattr(math, name), [float])) for name in ("erf", "erfc")},
     **_each("atan2 atan2pi", _entrywise(None, T.SINGULAR, T.WRAPS)),
-    "rsqrt": _entrywise(lambda x: x**-0.5, T.SINGULAR, T.MONOTONE),
+    "rsqrt": _entrywise(lambda x: x**-0.5, *_POLE, T.CUT, T.MONOTONE),
+    **{
+        name: _entrywise(getattr(np, name), *_CUT)
+        for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")
+    },
     **_each(
-        """asin acos atan asinh acosh atanh asinpi acospi atanpi sinpi cospi tanpi
+        """asinpi acospi atanpi sinpi cospi tanpi
         exp2m1 log2p1 erf_inv lgamma digamma polygamma igamma igammac igamma_grad_a zeta
         regularized_incomplete_beta bessel_i0e bessel_i1e""",
         _entrywise(None, T.SINGULAR),
     ),
+    **_each("real imag conj complex", _entrywise(None, T.PARTS)),
     **_each(
-        """real imag conj complex fma fmuladd one_minus_square reduce_precision mulhi clz
+        """fma fmuladd one_minus_square reduce_precision mulhi clz
         shift_left shift_right_logical shift_right_arithmetic population_count""",
         _entrywise(None),
     ),
@@ -242,11 +256,14 @@ RULES: dict[str, Rule] = {
     "reshape": _rule(axes.reshaped, T.RELAYOUT, params="dimensions", moved=_ALL),
     "squeeze": _rule(axes.reshaped, T.RELAYOUT, moved=_ALL),
     "transpose": _rule(axes.transposed, T.RELAYOUT, params="permutation", moved=_ALL),
-    **_each("slice split tile", _rule(axes.unresized, moved=_ALL)),
+    "slice": _rule(
+        axes.unresized, params="start_indices limit_indices strides", moved=_ALL, rows=_sliced_rows
+    ),
+    **_each("split tile", _rule(axes.unresized, moved=_ALL)),
     "concatenate": _rule(axes.unresized, T.CONCATENATION, params="dimension", moved=_ALL),
     "rev": _rule(axes.across, T.REVERSAL, params="dimensions", moved=_ALL),
     "stack": _rule(axes.stacked, T.STACK, params="axis", moved=_ALL),
-    "unstack": _rule(axes.reduced, params="axis", moved=_ALL),
+    "unstack": _rule(axes.reduced, params="axis", moved=_ALL, rows=_unstacked_row),
     "pad": _rule(axes.padded, params="padding_config", moved=_ALL),
     # Reads and writes.
     "gather": _rule(
@@ -297,7 +314,7 @@ RULES: dict[str, Rule] = {
     ),
 }
 
-_RECIPROCAL = dataclasses.replace(RULES["integer_pow"], traits=frozenset([T.SINGULAR]))
+_RECIPROCAL = dataclasses.replace(RULES["integer_pow"], traits=frozenset(_POLE))
 
 # Functions of JAX that count as one step. Their insides say less than their names.
 FUNCTIONS: dict[str, Rule] = {
@@ -305,7 +322,7 @@ FUNCTIONS: dict[str, Rule] = {
     "digitize": _rule(None, T.BINS, discrete=thresholds.digitize),
     "heaviside": _rule(None, T.SIGN, T.FLAT, numpy=np.heaviside, discrete=thresholds.heaviside),
     "signbit": _entrywise(np.signbit, discrete=thresholds.signbit),
-    "trunc": _rule(None, T.FLAT, discrete=functools.partial(thresholds.rounding, name="round")),
+    "trunc": _rule(None, T.FLAT, discrete=functools.partial(thresholds.rounding, function="round")),
 }
 
 

@@ -80,7 +80,7 @@ def sign(step: Step) -> Discrete:
     return Discrete("sign", "rx.sign(x)", ops=("compare", "round"), revival=revival)
 
 
-def rounding(step: Step, name: str) -> Discrete:
+def rounding(step: Step, function: str) -> Discrete:
     """With the identity as its gradient."""
     if step.parent and step.parent.helper in jaxprs.DIVISIONS:
         # `x // y` rounds `(x - x % y) / y`, which has no gradient to pass on.
@@ -88,8 +88,8 @@ def rounding(step: Step, name: str) -> Discrete:
         remainder = next(each for each in steps if len(each.inputs) == 2)
         revival = Threshold(remainder.inputs, lambda _, x, y: lax.div(x, y))
         return Discrete("floor division", "rx.floor(x / y)", ops=("round",), revival=revival)
-    fix = _ROUND if name == "round" else f"rx.{name}(x)"
-    return Discrete(name, fix, ops=("round",), revival=Threshold(step.inputs, lambda _, x: x))
+    fix = _ROUND if function == "round" else f"rx.{function}(x)"
+    return Discrete(function, fix, ops=("round",), revival=Threshold(step.inputs, lambda _, x: x))
 
 
 def cast(step: Step) -> Discrete | None:

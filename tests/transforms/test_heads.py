@@ -1,0 +1,123 @@
+"""A sample has a policy gradient only from its own log-probability, and not another head's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import log_sigmoid, log_softmax, sigmoid, softmax
+from oracles import normal
+
+import jax_relax as rx
+
+KEY, REWARDS, X, sg = jax.random.key(0), jnp.arange(4.0), normal(0, 4), lax.stop_gradient
+PARAMS = {
+    name: normal(n, 4, 4) / 2 for n, name in enumerate(["trunk", "head", "other", "extra"], 1)
+}
+
+
+def head(p, x, name="head"):
+    return jnp.tanh(x @ p["trunk"]) @ p[name]
+
+
+def weighted(sampled, scored):
+    def loss(key, p, x):
+        action = jax.random.categorical(key, sampled(p, x))
+        return REWARDS[action] * log_softmax(scored(p, x))[action]
+
+    return loss
+
+
+def selective(key, p, x):
+    kept = jax.random.bernoulli(key, sigmoid(head(p, x)))
+    return jnp.sum(kept * log_sigmoid(head(p, x * ~kept, "other"))) * (1 / (1 + kept.sum()))
+
+
+def rollout(name):
+    def loss(key, p, x):
+        def step(state, key):
+            action = jax.random.categorical(key, head(p, state))
+            return state.at[action].add(1), (state, action)
+
+        states, actions = lax.scan(step, x, jax.random.split(key, 3))[1]
+        logs = log_softmax(head(p, sg(states), name))[jnp.arange(3), actions]
+        return REWARDS[actions] @ logs
+
+    return loss
+
+
+def pointer(p, x):
+    return (p["extra"] @ p["trunk"]) @ head(p, x)
+
+
+ANOTHER = {
+    "a shared trunk": weighted(head, lambda p, x: head(p, x, "other")),
+    "shared data": weighted(head, lambda p, x: x @ p["other"]),
+    "the trunk itself": weighted(head, lambda p, x: x @ p["trunk"]),
+    "no layer": weighted(head, lambda p, x: x),
+    "selective prediction": selective,
+    "a rollout": rollout("other"),
+}
+OWN = {
+    "run twice": weighted(head, head),
+    "a stopped trunk": weighted(head, lambda p, x: sg(jnp.tanh(x @ p["trunk"])) @ p["head"]),
+    "a temperature": weighted(lambda p, x: head(p, x) / p["extra"][0, 0], head),
+    "guidance": weighted(lambda p, x: head(p, x) + x @ p["other"], head),
+    "another view": weighted(lambda p, x: head(p, p["extra"][0]), head),
+    "cached features": weighted(lambda p, x: p["extra"][0] @ p["head"], head),
+    "noisy weights": weighted(lambda p, x: head(p | {"head": p["head"] + p["extra"]}, x), head),
+    "a pointer": weighted(pointer, pointer),
+    "a rollout": rollout("head"),
+}
+
+
+def verdicts(loss):
+    return {step.verdict for step in rx.diagnose(loss, KEY, PARAMS, X, argnums=(1, 2)).steps}
+
+
+def trace_expectation(loss):
+    return jax.eval_shape(jax.grad(rx.expectation(loss), 1), KEY, PARAMS, X)
+
+
+@pytest.mark.parametrize("name", ANOTHER)
+def test_a_sample_that_picks_from_another_head_jumps(name):
+    assert verdicts(ANOTHER[name]) == {"jumps"}
+    assert trace_expectation(ANOTHER[name])
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_its_own_head_is_known_however_it_is_run(name):
+    assert verdicts(OWN[name]) == {"has a gradient"}
+    with pytest.raises(ValueError, match="REINFORCE"):
+        trace_expectation(OWN[name])
+
+
+def test_an_old_policy_leaves_the_gradient_of_the_new_one_alone():
+    def ppo(new, old, x):
+        action = jax.random.categorical(KEY, head(old, x))
+        logs, old_logs = (log_softmax(head(p, x))[action] for p in (new, old))
+        return (REWARDS[action] + 1) * jnp.exp(logs - sg(old_logs))
+
+    found, expected = (jax.jit(jax.grad(f))(PARAMS, PARAMS, X) for f in (rx.relax(ppo), ppo))
+    assert np.any(expected["trunk"])
+    for name in PARAMS:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
+
+
+def test_both_heads_get_the_gradient_of_the_expectation():
+    def exact(p):
+        return softmax(head(p, X)) @ (REWARDS * log_softmax(head(p, X, "other")))
+
+    def mean_gradient(loss):
+        keys = jax.random.split(KEY, 50_000)
+        return jax.jit(jax.grad(lambda p: jax.vmap(loss, (0, None, None))(keys, p, X).mean()))(
+            PARAMS
+        )
+
+    expected, loss = jax.grad(exact)(PARAMS), ANOTHER["a shared trunk"]
+    found = mean_gradient(rx.expectation(loss))
+    for name in "trunk", "head", "other":
+        np.testing.assert_allclose(found[name], expected[name], atol=0.02)
+    # A straight-through gradient is biased, but points the same way.
+    revived, wanted = (g["head"].ravel() for g in (mean_gradient(rx.relax(loss)), expected))
+    assert revived @ wanted > 0.9 * np.linalg.norm(revived) * np.linalg.norm(wanted) > 0
