@@ -10,7 +10,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist lo
 WITH_TRITON := $(MAKE) VENV=.venv-kernels PINS="--constraint constraints-triton.txt"
 
 .PHONY: demo test test-all test-newest test-kernels test-cards test-gpu lint docs constraints
-.PHONY: bench bench-plan bench-plan-kernels kernels-without-gpu cards kernels-on-gpu timings plan
+.PHONY: bench bench-plan bench-plan-kernels
+.PHONY: install-kernels kernels-without-gpu cards kernels-on-gpu timings plan
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/pointer_decoder.py
@@ -24,6 +25,9 @@ test-all: $(VENV)/installed-integration
 test-newest:
 	rm -rf .venv-newest
 	$(MAKE) test-all VENV=.venv-newest PINS=
+
+install-kernels:
+	$(WITH_TRITON) .venv-kernels/installed-kernels
 
 test-kernels:
 	$(WITH_TRITON) kernels-without-gpu

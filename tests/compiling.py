@@ -1,6 +1,7 @@
 """How the tests compile: quickly or with XLA's defaults, and in a CPU's forms or a GPU's."""
 
 import jax
+import pytest
 
 from jax_relax._core.runtime import platforms
 
@@ -26,3 +27,9 @@ def allow_gpu_forms():
     platforms.on_gpu = lambda tuned, plain, *args: (
         tuned(*args) if gpu_forms.value else on_gpu(tuned, plain, *args)
     )
+
+
+def skip_if_miscompiled():
+    """For a test of long rows. Mark it `optimised` too, so that CI runs it on the newer JAX."""
+    if gpu_forms.value and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12):
+        pytest.skip("In a GPU's forms, this CPU back end gets long sums and maxima with NaN wrong.")

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
+from compiling import skip_if_miscompiled
 
 import jax_relax as rx
 
@@ -52,8 +53,7 @@ def test_edge_rows(name, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_edge_rows_in_the_forms_for_a_gpu(name, shape, gpu_form):
-    if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12):
-        pytest.skip("These forms rely on jnp.max, which drops NaN on this CPU back end.")
+    skip_if_miscompiled()
     function, options = WEIGHTS[name]
     # A CPU adds these forms' sums term by term, which puts 20,000 equal terms off by 1e-4.
     checks.edge_rows(function, *SHAPES[shape], **options, gradient_tolerance=3e-4)

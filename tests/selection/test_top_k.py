@@ -4,6 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from checking import assert_close, temporary_bytes
+from compiling import skip_if_miscompiled
 from oracles import normal
 
 import jax_relax as rx
@@ -93,9 +94,11 @@ def test_each_slot_is_gather_without_the_earlier_winners(method, hard):
 SEARCHES = [(4, 2), (8, 7), (40, 5), (300, 20), (1024, 3), (256, 64), (257, 200)]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("axis", [-1, 0])
 @pytest.mark.parametrize(("classes", "k"), SEARCHES)
 def test_hard_k_hot_is_a_stable_sort_under_ties_zeros_and_infinities(classes, k, axis, form):
+    skip_if_miscompiled()
     rng, noise = np.random.default_rng(0), normal(0, classes)
     pools = [[0.0, -0.0], [-1, 0.0, -0.0, 1], [-np.inf, -np.inf, 2], [np.inf, -3e38, 3e38], [-5]]
     logits = np.float32([noise, -abs(noise), *(rng.choice(pool, classes) for pool in pools)])
