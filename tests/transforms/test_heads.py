@@ -13,7 +13,7 @@ import jax_relax as rx
 KEY, REWARDS, X, sg = jax.random.key(0), jnp.arange(4.0), normal(0, 4), lax.stop_gradient
 PARAMS = {
     name: normal(n, 4, 4) / 2 for n, name in enumerate(["trunk", "head", "other", "extra"], 1)
-}
+} | {"wide": normal(5, 4, 8) / 2, "stack": normal(6, 2, 4, 4) / 2}
 
 
 def head(p, x, name="head"):
@@ -50,7 +50,62 @@ def pointer(p, x):
     return (p["extra"] @ p["trunk"]) @ head(p, x)
 
 
+def parts(split, sampled=0, scored=1):
+    """Two heads in one layer of eight outputs."""
+
+    def both(p, x):
+        return split(jnp.tanh(x @ p["trunk"]) @ p["wide"])
+
+    return weighted(lambda p, x: both(p, x)[sampled], lambda p, x: both(p, x)[scored])
+
+
+def member(n):
+    return lambda p, x: jnp.tanh(x @ p["trunk"]) @ p["stack"][n]
+
+
+def channels(n):
+    def convolved(p, x):
+        return lax.conv(x[None, :, None], p["wide"].T[..., None], (1,), "VALID")[0, :, 0]
+
+    return lambda p, x: jnp.split(convolved(p, x), 2)[n]
+
+
+def linear_flags(name):
+    def loss(key, p, x):
+        kept = jax.random.bernoulli(key, sigmoid(x @ p["head"]))
+        return jnp.sum(kept * log_sigmoid(x @ p[name])) * (REWARDS @ kept)
+
+    return loss
+
+
+def next_token(key, p, x):
+    """It samples at the last position, and scores at an earlier one."""
+    tokens = p["extra"] * x
+    action = jax.random.categorical(key, (tokens @ p["head"])[-1])
+    return REWARDS[action] * log_softmax((jnp.roll(tokens, -1, 0) @ p["head"])[:-1])[-1, action]
+
+
+def batch_last(key, p, x):
+    batch = p["extra"] * x
+    actions = jax.random.categorical(key, p["head"] @ batch.T, axis=0)
+    return REWARDS[actions] @ log_softmax(sg(batch) @ p["head"].T)[jnp.arange(4), actions]
+
+
+SPLITS = {
+    "split": lambda y: jnp.split(y, 2),
+    "sliced": lambda y: (y[:4], y[4:]),
+    "sliced twice": lambda y: (y[:6][:4], y[2:][2:]),
+    "interleaved": lambda y: (lax.slice(y, [0], [8], [2]), lax.slice(y, [1], [8], [2])),
+    "reshaped": lambda y: y.reshape(2, 4),
+    "transposed": lambda y: y.reshape(4, 2).T,
+    "unstacked": lambda y: jnp.unstack(y.reshape(4, 2), axis=1),
+}
 ANOTHER = {
+    **{f"one layer, {name}": parts(split) for name, split in SPLITS.items()},
+    "stacked weights": weighted(member(0), member(1)),
+    "channels": weighted(channels(0), channels(1)),
+    "one layer each": weighted(lambda p, x: x @ p["head"], lambda p, x: x @ p["other"]),
+    "one layer each, for flags": linear_flags("other"),
     "a shared trunk": weighted(head, lambda p, x: head(p, x, "other")),
     "shared data": weighted(head, lambda p, x: x @ p["other"]),
     "the trunk itself": weighted(head, lambda p, x: x @ p["trunk"]),
@@ -59,6 +114,14 @@ ANOTHER = {
     "a rollout": rollout("other"),
 }
 OWN = {
+    **{f"one layer, {name}": parts(split, 1, 1) for name, split in SPLITS.items()},
+    "all of a layer": weighted(lambda p, x: (x @ p["wide"])[:4], lambda p, x: x @ p["wide"]),
+    "sliced weights": weighted(lambda p, x: x @ p["wide"][:, 4:], lambda p, x: (x @ p["wide"])[4:]),
+    "stacked weights": weighted(member(1), member(1)),
+    "channels": weighted(channels(1), channels(1)),
+    "one layer, for flags": linear_flags("head"),
+    "the next token": next_token,
+    "the batch last": batch_last,
     "run twice": weighted(head, head),
     "a stopped trunk": weighted(head, lambda p, x: sg(jnp.tanh(x @ p["trunk"])) @ p["head"]),
     "a temperature": weighted(lambda p, x: head(p, x) / p["extra"][0, 0], head),
@@ -104,9 +167,17 @@ def test_an_old_policy_leaves_the_gradient_of_the_new_one_alone():
         np.testing.assert_allclose(found[name], expected[name], atol=1e-6)
 
 
-def test_both_heads_get_the_gradient_of_the_expectation():
+@pytest.mark.parametrize(
+    ("sampled", "scored", "weights", "own"),
+    [
+        (head, lambda p, x: head(p, x, "other"), "head", ...),
+        (member(0), member(1), "stack", 0),
+        (channels(0), channels(1), "wide", np.s_[:, :4]),
+    ],
+)
+def test_both_heads_get_the_gradient_of_the_expectation(sampled, scored, weights, own):
     def exact(p):
-        return softmax(head(p, X)) @ (REWARDS * log_softmax(head(p, X, "other")))
+        return softmax(sampled(p, X)) @ (REWARDS * log_softmax(scored(p, X)))
 
     def mean_gradient(loss):
         keys = jax.random.split(KEY, 50_000)
@@ -114,10 +185,10 @@ def test_both_heads_get_the_gradient_of_the_expectation():
             PARAMS
         )
 
-    expected, loss = jax.grad(exact)(PARAMS), ANOTHER["a shared trunk"]
+    expected, loss = jax.grad(exact)(PARAMS), weighted(sampled, scored)
     found = mean_gradient(rx.expectation(loss))
-    for name in "trunk", "head", "other":
+    for name in PARAMS:
         np.testing.assert_allclose(found[name], expected[name], atol=0.02)
     # A straight-through gradient is biased, but points the same way.
-    revived, wanted = (g["head"].ravel() for g in (mean_gradient(rx.relax(loss)), expected))
+    revived, wanted = (g[weights][own].ravel() for g in (mean_gradient(rx.relax(loss)), expected))
     assert revived @ wanted > 0.9 * np.linalg.norm(revived) * np.linalg.norm(wanted) > 0

@@ -62,6 +62,7 @@ EXAMPLES = {
     "transpose": lambda x: x.reshape(2, 2).T,
     "stack": lambda x: jnp.stack([x, x]),
     "slice": lambda x: lax.slice(x, [1], [3]),
+    "split": lambda x: jnp.split(x, 2),
     "unstack": jnp.unstack,
     "top_k": lambda x: lax.top_k(x, 2),
     "approx_top_k": lambda x: lax.approx_max_k(x, 2),

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from jax_relax._transforms.analysis.dataflow import Bits, Dataflow, Edge, nearby
+from jax_relax._transforms.analysis.heads import Heads
 from jax_relax._transforms.analysis.samples import is_sample
 from jax_relax._transforms.graph.constants import is_uniform, known_scalar
 from jax_relax._transforms.graph.program import Program, Step, Value, closure
@@ -38,6 +39,7 @@ class PolicyGradients:
 
     def __init__(self, program: Program, flow: Dataflow, masks: set[Edge]) -> None:
         self.program, self.flow, self.masks = program, flow, masks
+        self.heads = Heads(program, flow)
         self.samples: set[Step] = set()
         self.weights: set[Edge] = set()
         steps = [s for s in program.steps if s.rule.discrete and not s.has(Trait.CAST)]
@@ -63,23 +65,6 @@ class PolicyGradients:
         edges = {edge for edge in self.flow.influence.pairs if edge[1] in policy}
         edges = edges.union(*(each.weights for each in searches))
         return self.flow.influence.without(edges).spread(self.flow.groups, backwards=True)
-
-    def is_own(self, logits: list[Value], table: Value) -> bool:
-        """Whether the table trains the weights of the logits' last layer, if that has any.
-
-        Another head's does not. All else may differ between sampling and scoring, even the data.
-        """
-        near = nearby(logits, lambda step: self.flow.trains[step.outputs[0]])
-        layers = filter(None, (value.made_by(Trait.MIXES) for value in near))
-        operands = (v for layer in layers for v in layer.inputs if v not in self._hidden)
-        weights = [bits for value in operands if (bits := self.flow.trains[value])]
-        return not weights or any(bits & self.flow.trains[table] for bits in weights)
-
-    @functools.cached_property
-    def _hidden(self) -> set[Value]:
-        """The values that have passed through a layer."""
-        layers = (step for step in self.program.steps if step.has(Trait.MIXES))
-        return self.flow.gradients.downstream(v for step in layers for v in step.outputs)
 
     @functools.cached_property
     def logs(self) -> set[Value]:
@@ -133,7 +118,8 @@ class _Search:
     ) -> list[_Role]:
         roles, (output, *_) = [], step.outputs
         for table in filter(self._is_trained, others):
-            if not (self._picks(step, value, table) and self.found.is_own(self.step.inputs, table)):
+            is_picked = self._picks(step, value, table)
+            if not (is_picked and self.found.heads.are_one(self.step.inputs, table)):
                 continue
             is_log = table in self.found.logs or _takes_log(step) or self._are_logits(table)
             is_whole = output.size >= table.size >= value.size

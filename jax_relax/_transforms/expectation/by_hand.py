@@ -44,7 +44,7 @@ def reinforced(analysis: Analysis, samples: _Samples, trained: set[Value]) -> It
                 picks = (s for s in steps if s and found.logs & {*s.inputs, *s.outputs})
                 read = [value for pick in picks for value in pick.inputs if value not in trained]
             for drawn in _behind(analysis, samples, nearby(read, _is_same_round), logs, trained):
-                if not any(found.is_own(samples[drawn].parameters, value) for value in logs):
+                if not any(found.heads.are_one(samples[drawn].parameters, x) for x in logs):
                     continue
                 outcome, edges = samples[drawn].outcome, {(x, step.outputs[0]) for x in step.inputs}
                 after = analysis.influence.downstream([outcome])

@@ -97,10 +97,10 @@ class Keys:
             return [(*each, (_counters(step),)) for each in earlier]
         if step.has(Trait.LINK, Trait.SAME_KEY) or key.size >= parents[0].size:
             return earlier
-        counters, rows = earlier[0][-1][-1], step.rule.rows(step, key.position)
+        counters, cuts = earlier[0][-1][-1], step.rule.piece(step, key.position)
         shape = parents[0].shape[: -1 if key.is_numeric else None]
-        if rows and isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters)):
-            return [(*earlier[0][:-1], (counters[rows],))]
+        if cuts and isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters)):
+            return [(*earlier[0][:-1], (counters[cuts[0]],))]
         piece = repr(jaxprs.signature(step.eqn)), key.position, *map(_spelling, step.indices)
         return [(*each[:-1], (*each[-1], piece)) for each in earlier]
 

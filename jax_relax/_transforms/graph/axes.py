@@ -86,10 +86,11 @@ def contracted(step: Step, position: int) -> AxisMap:
 
 
 def convolved(step: Step, position: int) -> AxisMap:
-    """For a convolution, whose batch axis keeps its size unless it is split into groups."""
-    before, _, after = (spec[0] for spec in step.params["dimension_numbers"])
-    is_whole = step.inputs[0].shape[before] == step.outputs[0].shape[after]
-    return {before: after} if position == 0 and is_whole else {}
+    """For a convolution: the kernel's output features, and the batch unless that is in groups."""
+    specs = step.params["dimension_numbers"]
+    before, after = specs[position][0], specs.out_spec[position]
+    is_whole = step.inputs[position].shape[before] == step.outputs[0].shape[after]
+    return {before: after} if is_whole else {}
 
 
 def gathered(step: Step, position: int) -> AxisMap:

@@ -28,6 +28,7 @@ class Trait(enum.IntEnum):
     MONOTONE = enum.auto()  # It keeps or reverses the order of an operand, given the others.
     MIXES = enum.auto()  # It makes new features of its operands, as a layer does.
     LINEAR = enum.auto()  # `on_floats` is linear in each operand, so exact for a jump of any size.
+    RESHAPE = enum.auto()  # Its entries keep their order when flattened, short of `dimensions`.
     KEEPS_FLAGS = enum.auto()  # Given only 0 and 1, it returns only those.
     FLAT = enum.auto()  # Even its float results have no derivative.
     SINGULAR = enum.auto()  # Its derivative can be infinite where its operands are finite.
@@ -58,7 +59,7 @@ class Rule:
         numpy: The same function in NumPy, given its `params`, if it is elementwise.
         on_floats: The same function of integers or flags that are held as floats.
         write: Maps the old entry and the update to the new entry, if it writes.
-        rows: Maps the step and an output's position to the rows of the operand that it holds.
+        piece: Maps the step and an output's position to the slices of the operand that it holds.
         discrete: Maps the step to a `Discrete`, if it is one.
     """
 
@@ -71,6 +72,6 @@ class Rule:
     numpy: Callable[..., Any] | None = None
     on_floats: Callable[..., Array] | None = None
     write: Callable[[Array, Array], Array] | None = None
-    rows: Callable[[Any, int], slice | None] = lambda step, position: None
+    piece: Callable[[Any, int], list[slice]] = lambda step, position: []
     discrete: Callable[[Any], Any] | None = None
     is_elementwise: bool = False

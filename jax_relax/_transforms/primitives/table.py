@@ -90,13 +90,16 @@ def _scatter_add(step: Step, target: Array, indices: Array, updates: Array) -> A
     return lax.scatter_add(target, indices, updates, numbers, mode=mode)
 
 
-def _sliced_rows(step: Step, position: int) -> slice:
+def _sliced(step: Step, position: int) -> list[slice]:
     starts, limits, strides = step.params.values()
-    return slice(starts[0], limits[0], strides and strides[0])
+    return list(map(slice, starts, limits, strides or [1] * len(starts)))
 
 
-def _unstacked_row(step: Step, position: int) -> slice | None:
-    return None if step.params["axis"] else slice(position, position + 1)
+def _split_off(step: Step, position: int) -> list[slice]:
+    """For `split`, and for `unstack`, whose pieces all have size 1."""
+    sizes = step.params.get("sizes", [1] * len(step.outputs))
+    start = sum(sizes[:position])
+    return [slice(None)] * step.params["axis"] + [slice(start, start + sizes[position])]
 
 
 _AS_IT_IS: dict[str, Any] = {"on_floats": lambda step, *args: step.bind(*args)[0]}
@@ -253,17 +256,18 @@ RULES: dict[str, Rule] = {
     "broadcast_in_dim": _rule(
         axes.broadcast, T.RELAYOUT, T.BROADCAST, params="broadcast_dimensions", moved=_ALL
     ),
-    "reshape": _rule(axes.reshaped, T.RELAYOUT, params="dimensions", moved=_ALL),
-    "squeeze": _rule(axes.reshaped, T.RELAYOUT, moved=_ALL),
+    "reshape": _rule(axes.reshaped, T.RELAYOUT, T.RESHAPE, params="dimensions", moved=_ALL),
+    "squeeze": _rule(axes.reshaped, T.RELAYOUT, T.RESHAPE, moved=_ALL),
     "transpose": _rule(axes.transposed, T.RELAYOUT, params="permutation", moved=_ALL),
     "slice": _rule(
-        axes.unresized, params="start_indices limit_indices strides", moved=_ALL, rows=_sliced_rows
+        axes.unresized, params="start_indices limit_indices strides", moved=_ALL, piece=_sliced
     ),
-    **_each("split tile", _rule(axes.unresized, moved=_ALL)),
+    "split": _rule(axes.unresized, params="axis sizes", moved=_ALL, piece=_split_off),
+    "tile": _rule(axes.unresized, moved=_ALL),
     "concatenate": _rule(axes.unresized, T.CONCATENATION, params="dimension", moved=_ALL),
     "rev": _rule(axes.across, T.REVERSAL, params="dimensions", moved=_ALL),
     "stack": _rule(axes.stacked, T.STACK, params="axis", moved=_ALL),
-    "unstack": _rule(axes.reduced, params="axis", moved=_ALL, rows=_unstacked_row),
+    "unstack": _rule(axes.reduced, params="axis", moved=_ALL, piece=_split_off),
     "pad": _rule(axes.padded, params="padding_config", moved=_ALL),
     # Reads and writes.
     "gather": _rule(
