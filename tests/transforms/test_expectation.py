@@ -988,6 +988,32 @@ def test_reinforce_by_hand_counts_once_if_it_is_skipped():
     assert_unbiased(reinforce, lambda s: -softmax(s) @ T, skip=place_of(reinforce, "categorical"))
 
 
+@pytest.mark.parametrize(
+    ("first", "apart", "overlapping"),
+    [
+        (lambda k: jnp.split(k, 2)[0], lambda k: k[2:], lambda k: k[1:3]),
+        (lambda k: jnp.flip(k)[:2], lambda k: k[:2], lambda k: k[2:]),
+        (lambda k: k.reshape(2, 2)[0], lambda k: k[2:], lambda k: k[:2]),
+        (
+            lambda k: k.reshape(2, 2)[0],
+            lambda k: k.reshape(2, 2)[1],
+            lambda k: k.reshape(2, 2).T[0],
+        ),
+    ],
+)
+def test_keys_that_are_cut_from_one_array_in_two_ways(first, apart, overlapping):
+    def gradient(second):
+        def fn(key, s):
+            keys, draw = jax.random.split(key, 4), jax.vmap(categorical, (0, None))
+            return table(draw(first(keys), s)) @ table(draw(second(keys), s))
+
+        return jax.grad(rx.expectation(fn), 1)(KEY, S)
+
+    assert np.isfinite(gradient(apart)).all()
+    with pytest.raises(ValueError, match="not independent"):
+        gradient(overlapping)
+
+
 def test_keys_that_are_equal_by_their_data():
     def fn(key, s, names):
         def draw(name):

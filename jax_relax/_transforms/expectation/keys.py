@@ -35,7 +35,7 @@ class Keys:
         return next(filter(None, (self._misuse(step, sample, b) for b in sample.bits)), None)
 
     def in_doubt(self, samples: dict[Step, Sample]) -> dict[Step, Value]:
-        """The key of each call that draws noise, if any may be equal to another by its data."""
+        """The key of each call that draws noise, if any may be equal to another when it runs."""
         calls = {}
         for noise in self._noise if samples else []:
             call = _call_of(noise)
@@ -49,7 +49,8 @@ class Keys:
                 return key not in self._analysis.program.main.inputs
             return not _parents(key) or (len(step.inputs) > 1 and not step.is_carry)
 
-        return calls if any(map(takes_data, closure(calls.values(), _parents))) else {}
+        earlier = closure(calls.values(), _parents)
+        return calls if any(map(takes_data, earlier)) or _takes_twice(earlier) else {}
 
     def _misuse(self, step: Step, sample: Sample, bits: Step) -> str | None:
         key, around = bits.inputs[0], set(bits.ancestors())
@@ -99,7 +100,8 @@ class Keys:
             return earlier
         counters, cuts = earlier[0][-1][-1], step.rule.piece(step, key.position)
         shape = parents[0].shape[: -1 if key.is_numeric else None]
-        if cuts and isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters)):
+        is_counted = isinstance(counters, range) and (len(earlier), *shape) == (1, len(counters))
+        if cuts and is_counted and not _is_reversed(parents[0]):
             return [(*earlier[0][:-1], (counters[cuts[0]],))]
         piece = repr(jaxprs.signature(step.eqn)), key.position, *map(_spelling, step.indices)
         return [(*each[:-1], (*each[-1], piece)) for each in earlier]
@@ -151,6 +153,26 @@ def _parents(key: Value) -> list[Value]:
     if step.has(Trait.NEW_KEY, Trait.SAME_KEY) or step.is_carry:
         return step.inputs[:1]
     return step.inputs[key.position :][:1] if step.has(Trait.SEPARATE) else step.moved
+
+
+def _is_reversed(keys: Value) -> bool:
+    """Whether they may have left the order in which they were derived."""
+    moves = closure([keys], lambda value: [] if value.made_by(Trait.NEW_KEY) else _parents(value))
+    return any(value.made_by(Trait.REVERSAL) for value in moves)
+
+
+def _takes_twice(keys: list[Value]) -> bool:
+    """Whether two of these may hold one entry of an array, as its row and its column do."""
+    counts = functools.cache(lambda array: np.zeros(array.shape, int))
+    for key in keys:
+        if (step := key.source) is None or not step.moved:
+            continue
+        piece = tuple(step.rule.piece(step, key.position))
+        for array in _parents(key):
+            counts(array)[piece] += 1
+            if np.any(counts(array)[piece] > 1):
+                return True
+    return False
 
 
 def _spelling(data: Value, depth: int = 6) -> Any:
