@@ -65,17 +65,27 @@ def member(n):
 
 def channels(n):
     def convolved(p, x):
-        return lax.conv(x[None, :, None], p["wide"].T[..., None], (1,), "VALID")[0, :, 0]
+        features = jnp.tanh(x @ p["trunk"])[None, :, None]
+        return lax.conv(features, p["wide"].T[..., None], (1,), "VALID")[0, :, 0]
 
     return lambda p, x: jnp.split(convolved(p, x), 2)[n]
 
 
-def linear_flags(name):
+def flags(sampled, scored):
     def loss(key, p, x):
-        kept = jax.random.bernoulli(key, sigmoid(x @ p["head"]))
-        return jnp.sum(kept * log_sigmoid(x @ p[name])) * (REWARDS @ kept)
+        kept = jax.random.bernoulli(key, sigmoid(sampled(p, x)))
+        return jnp.sum(kept * log_sigmoid(scored(p, x))) * (REWARDS @ kept)
 
     return loss
+
+
+def with_a_stop_action(row):
+    return lambda p, x: jnp.append(p["extra"][row] @ p["head"][:, :3], 0)
+
+
+def with_no_earlier_heads(p, x):
+    heads = (jnp.tanh(x @ p["trunk"]) @ p["wide"]).reshape(2, 4)
+    return heads[0] + heads[:0].sum(0)
 
 
 def next_token(key, p, x):
@@ -104,8 +114,7 @@ ANOTHER = {
     **{f"one layer, {name}": parts(split) for name, split in SPLITS.items()},
     "stacked weights": weighted(member(0), member(1)),
     "channels": weighted(channels(0), channels(1)),
-    "one layer each": weighted(lambda p, x: x @ p["head"], lambda p, x: x @ p["other"]),
-    "one layer each, for flags": linear_flags("other"),
+    "stacked weights, for flags": flags(member(0), member(1)),
     "a shared trunk": weighted(head, lambda p, x: head(p, x, "other")),
     "shared data": weighted(head, lambda p, x: x @ p["other"]),
     "the trunk itself": weighted(head, lambda p, x: x @ p["trunk"]),
@@ -119,7 +128,10 @@ OWN = {
     "sliced weights": weighted(lambda p, x: x @ p["wide"][:, 4:], lambda p, x: (x @ p["wide"])[4:]),
     "stacked weights": weighted(member(1), member(1)),
     "channels": weighted(channels(1), channels(1)),
-    "one layer, for flags": linear_flags("head"),
+    "stacked weights, for flags": flags(member(1), member(1)),
+    "stored observations": flags(lambda p, x: p["extra"] @ x, lambda p, x: p["other"] @ x),
+    "another row of the data": weighted(with_a_stop_action(0), with_a_stop_action(1)),
+    "an empty slice": weighted(with_no_earlier_heads, with_no_earlier_heads),
     "the next token": next_token,
     "the batch last": batch_last,
     "run twice": weighted(head, head),

@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     def overlaps(self, other: "_Part") -> bool:
         theirs = dict(other.entries)
         pairs = ((own, theirs.get(axis, own)) for axis, own in self.entries)
-        return self.value is other.value and all(any(i in b for i in a) for a, b in pairs)
+        return all(any(i in b for i in a) for a, b in pairs)
 
 
 class Heads:
@@ -43,24 +43,23 @@ class Heads:
         trains = self._flow.trains
         if own and not any(trains[part.value] & trains[table] for part in own):
             return False
-        # They train one array, but it may be their data, or hold the weights of both.
-        is_known = all(any(part.entries for part in parts) for parts in (own, theirs))
-        shared = (a.overlaps(b) for a in own for b in theirs if a.entries or b.entries)
-        return not is_known or any(shared)
+        # They train one array, but it may hold the weights of both, side by side.
+        pairs = [(a, b) for a in own for b in theirs if a.value is b.value]
+        return not pairs or any(a.overlaps(b) for a, b in pairs)
 
     def _find_weights(self, scores: Value) -> list[_Part]:
-        """The inputs of the last layer. Of a whole one, only that with the classes has entries."""
-        classes = tuple(enumerate(map(range, scores.shape)))[-1:]
-        parts = closure([_Part(scores, classes)], self._earlier, _MAX_PARTS)
+        """The inputs that enter the last layer, if it is near. Its data look no different."""
+        parts = closure([_Part(scores, ())] if scores.size else [], self._earlier, _MAX_PARTS)
         is_complete = len(parts) < _MAX_PARTS
-        return [part for part in parts if is_complete and part.is_weight and not part.value.source]
+        weights = (part for part in parts if part.is_weight and part.value.source is None)
+        return [part for part in weights if is_complete and self._flow.trains[part.value]]
 
     def _earlier(self, part: _Part) -> Iterator[_Part]:
         if (step := part.value.source) is None or not self._flow.trains[part.value]:
             return
         is_layer = step.has(Trait.MIXES)
         for position, operand in enumerate(step.inputs):
-            if self._flow.trains[operand] and not (is_layer and operand in self._hidden):
+            if operand.size and not (is_layer and operand in self._hidden):
                 entries = _read_from(step, position, part.value, dict(part.entries))
                 yield _Part(operand, tuple(sorted(entries.items())), part.is_weight or is_layer)
 
@@ -76,7 +75,7 @@ def _read_from(step: Step, position: int, output: Value, entries: _Entries) -> _
     shape, axes = step.inputs[position].shape, step.rule.axes(step, position)
     if step.has(Trait.CUSTOM_RULE) and shape == output.shape:  # An activation, as in `log_sigmoid`.
         return entries
-    if step.has(Trait.RESHAPE) and not step.params.get("dimensions") and output.size:
+    if step.has(Trait.RESHAPE) and not step.params.get("dimensions"):
         spans = {axis: _merged(shape, axis, output.shape, entries) for axis in range(len(shape))}
         return {axis: span for axis, span in spans.items() if span}
     read = {a: entries[b] for a, b in axes.items() if b in entries and shape[a] == output.shape[b]}
