@@ -70,6 +70,12 @@ def continuity_of(
     return found
 
 
+def is_result_of(flags: Value, test: Step) -> bool:
+    """Whether they come from this test, or from the same one spelt out again."""
+    other = laid_out_from(flags)[0].source
+    return bool(other and other.rule is test.rule and _same_operands(other, test))
+
+
 def _same_operands(first: Step, second: Step) -> bool:
     pairs = zip(first.inputs, second.inputs, strict=False)
     return all(laid_out_from(a)[0].equals(laid_out_from(b)[0]) for a, b in pairs)
@@ -134,7 +140,7 @@ class _Walk:
             return _Role.OFFSET if is_offset else None
         # Nothing settles it. It passes if the operand feeds a branch that the flag selects.
         selects = step.has(Trait.SELECT, Trait.PRODUCT, Trait.QUOTIENT) and (
-            _Role.FLAG in flips or self._is_spelt_again(step.inputs[0])
+            _Role.FLAG in flips or is_result_of(step.inputs[0], self.threshold)
         )
         if sides is Sides.NOT_FINITE or (sides is Sides.UNKNOWN and (selects or is_offset)):
             self.found = Continuity.LIKELY
@@ -144,12 +150,6 @@ class _Walk:
         is_kept = step.has(*logic) or (step.moved and not step.indices)
         is_flag = flips == [_Role.FLAG] * len(flips) and is_kept and not step.has(Trait.SELECT)
         return _Role.FLAG if is_flag else _Role.CHANGED
-
-    def _is_spelt_again(self, flags: Value) -> bool:
-        other = laid_out_from(flags)[0].source
-        return bool(
-            other and other.rule is self.threshold.rule and _same_operands(other, self.threshold)
-        )
 
     def _is_one_of_many(self, step: Step) -> bool:
         """Whether one number meets many knots, and the pieces are then added up, as in a spline."""

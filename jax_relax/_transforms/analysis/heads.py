@@ -89,10 +89,8 @@ def _read_from(step: Step, position: int, output: Value, entries: _Entries) -> _
 
 def _merged(before: _Shape, axis: int, after: _Shape, entries: _Entries) -> range | None:
     """If a reshape keeps an axis or splits it up, a range on it that covers these entries."""
-    unit, strides = (
-        math.prod(before[axis + 1 :]),
-        [math.prod(after[a + 1 :]) for a in range(len(after))],
-    )
+    unit = math.prod(before[axis + 1 :])
+    strides = [math.prod(after[a + 1 :]) for a in range(len(after))]
     parts = [a for a, n in enumerate(strides) if unit <= n < unit * before[axis] and after[a] > 1]
     is_split = math.prod(after[a] for a in parts) == before[axis] and unit in strides
     if not is_split or entries.keys().isdisjoint(parts):

@@ -44,16 +44,21 @@ def reinforced(analysis: Analysis, samples: _Samples, trained: set[Value]) -> It
                 picks = (s for s in steps if s and found.logs & {*s.inputs, *s.outputs})
                 read = [value for pick in picks for value in pick.inputs if value not in trained]
             for drawn in _behind(analysis, samples, nearby(read, _is_same_round), logs, trained):
-                if not any(found.heads.are_one(samples[drawn].parameters, x) for x in logs):
-                    continue
-                outcome, edges = samples[drawn].outcome, {(x, step.outputs[0]) for x in step.inputs}
-                after = analysis.influence.downstream([outcome])
-                # A mask is a reward of 0 or 1 if the loss has no other use for the sample.
-                others = analysis.influence.without(edges).upstream(analysis.groups[0])
-                if weight in after and not (
-                    outcome in others and is_mask(weight, after.__contains__)
-                ):
+                sample = samples[drawn]
+                is_own = any(found.heads.are_one(sample.parameters, value) for value in logs)
+                if is_own and _is_reward(analysis, weight, step, sample.outcome):
                     yield drawn
+
+
+def _is_reward(analysis: Analysis, weight: Value, product: Step, outcome: Value) -> bool:
+    """Whether it depends on the outcome. A mask counts if the loss has no other use for that."""
+    after = analysis.influence.downstream([outcome])
+    if weight not in after:
+        return False
+    if not is_mask(weight, after.__contains__):
+        return True
+    edges = {(operand, product.outputs[0]) for operand in product.inputs}
+    return outcome not in analysis.influence.without(edges).upstream(analysis.groups[0])
 
 
 def _with_factors(value: Value) -> list[Value]:
@@ -72,7 +77,8 @@ def _behind(
     """Those that are in `hard`, and that share with `soft` one `among` the values they train."""
     upstream = analysis.gradients.upstream
     found = [step for step, sample in samples.items() if sample.outcome in hard]
-    return [step for step in found if among & upstream(soft) & upstream(samples[step].parameters)]
+    origins = among & upstream(soft) if found else set()
+    return [step for step in found if origins & upstream(samples[step].parameters)]
 
 
 def given_a_rule(analysis: Analysis, samples: _Samples, trained: set[Value]) -> Iterator[Step]:

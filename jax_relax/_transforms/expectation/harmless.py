@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_relax._transforms.analysis import Analysis
+from jax_relax._transforms.analysis.continuity import is_result_of
 from jax_relax._transforms.analysis.dataflow import nearby
 from jax_relax._transforms.expectation.terms import is_linear
 from jax_relax._transforms.graph import jaxprs
@@ -114,11 +115,8 @@ class Harmless:
         """`where(f(x) <= m, m, f(where(f(x) <= m, 1, x)))`, in `optax.safe_norm`, is a maximum."""
 
         def selects_by_test(step: Step) -> bool:
-            other = laid_out_from(step.inputs[0])[0].source if step.has(Trait.SELECT) else None
-            if other is None or other.rule is not test.rule or len(step.moved) != 2:
-                return False
-            pairs = zip(other.inputs, test.inputs, strict=True)
-            return all(laid_out_from(a)[0].equals(laid_out_from(b)[0]) for a, b in pairs)
+            is_where = step.has(Trait.SELECT) and len(step.moved) == 2
+            return is_where and is_result_of(step.inputs[0], test)
 
         def agree(a: Value, b: Value, side: int, depth: int = _MAX_DEPTH) -> bool:
             """Whether they are equal on one side of the test."""
